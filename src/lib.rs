@@ -60,7 +60,7 @@ pub use dtype::{DType, Element};
 pub use error::{Error, Result};
 pub use graph::{
     AttentionOptions, BinaryOp, BufferType, DeviceId, GluOp, Graph, NodeId, Role, Rope, RopeMode,
-    RopeSections, Shape, Slice, Split, SplitAxis, TensorSpec, UnaryOp,
+    RopeSections, Route, Routing, Shape, Slice, Split, SplitAxis, TensorSpec, UnaryOp,
 };
 pub use runtime::{
     Context, ContextOptions, Executable, Scratch, Tensor, TensorSet, WriteOptions, cpu_device, cuda_devices,

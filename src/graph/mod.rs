@@ -14,7 +14,9 @@ pub(crate) use builder::Combine;
 pub(crate) use layout::Layout;
 pub(crate) use node::{Binding, Kind, View};
 pub use node::{Graph, NodeId};
-pub(crate) use ops::{AttentionForm, AttentionSources, Class, Cost, Cut, NormKind, Op, OperandAxes, Table};
-pub use ops::{AttentionOptions, BinaryOp, GluOp, Rope, RopeMode, RopeSections, UnaryOp};
+pub(crate) use ops::{
+    AttentionForm, AttentionSources, Class, Cost, Cut, MulMatId, NormKind, Op, OperandAxes, Table,
+};
+pub use ops::{AttentionOptions, BinaryOp, GluOp, Rope, RopeMode, RopeSections, Route, Routing, UnaryOp};
 pub use shape::Shape;
 pub use spec::{Role, TensorSpec};

@@ -2,9 +2,9 @@
 
 use std::{fmt, ops::Range};
 
-use super::{DeltaNetForm, ExchangeForm, HeadWriteForm, MAX_HEAD_WRITES, ProductsForm};
+use super::{DeltaNetForm, ExchangeForm, ExpertsForm, HeadWriteForm, MAX_HEAD_WRITES, ProductsForm};
 use crate::DType;
-use crate::graph::{AttentionForm, GluOp, NormKind, Op};
+use crate::graph::{AttentionForm, GluOp, NormKind, Op, Routing};
 
 /// A block of memory in a schedule. Its address is known only when the schedule is bound.
 ///
@@ -59,6 +59,10 @@ pub(crate) enum Fused {
     Attention { form: AttentionForm, hadamard: Option<usize>, is_gated: bool },
     /// All of a delta net between its matrices. [`DeltaNet`](super::DeltaNet) names the operands.
     DeltaNet(DeltaNetForm),
+    /// `[logits]`: [`Op::TopKIndices`] and [`Op::ExpertShares`], whose results are its two outputs.
+    Route(Routing),
+    /// Gate with up, or a mix with addends. [`Experts`](super::Experts) names the operands.
+    Experts(ExpertsForm),
     /// `[a, b, c, ..]`, of one shape: their sum, from left to right.
     Sum,
 }
@@ -89,6 +93,8 @@ impl fmt::Display for Kernel {
                 write!(f, "attention{}{gate}", hadamard.map_or("", |_| "·hadamard"))
             }
             Self::Fused(Fused::DeltaNet(_)) => f.write_str("causal_conv·delta_rule·rms_norm·swiglu"),
+            Self::Fused(Fused::Route(_)) => f.write_str("route"),
+            Self::Fused(Fused::Experts(form)) => form.fmt(f),
             Self::Fused(Fused::Sum) => f.write_str("add+add"),
         }
     }

@@ -1,6 +1,7 @@
 //! The `ref` backend: scalar, obvious code with `f64` sums. It defines what every op means.
 
 mod attention;
+mod experts;
 mod ops;
 mod recurrent;
 mod view;

@@ -1,6 +1,6 @@
 //! Each op, written as its definition.
 
-use super::{attention::attention, recurrent, view::View};
+use super::{attention::attention, experts, recurrent, view::View};
 use crate::graph::{BinaryOp, NormKind, Op, Rope, RopeMode, UnaryOp};
 use crate::{Result, dtype};
 
@@ -10,6 +10,9 @@ pub(super) fn compute(op: Op, sources: &[View], out: &View) -> Result<()> {
         Op::GetRows { first_row } => get_rows(x, &sources[1], first_row, out),
         Op::SetRows { first_row, .. } => set_rows(x, &sources[1], first_row, out),
         Op::MulMat => mul_mat(x, &sources[1], out),
+        Op::MulMatId(op) => experts::mul_mat_id(op, sources, out),
+        Op::TopKIndices { count } => experts::top_k_indices(x, count, out),
+        Op::ExpertShares(routing) => experts::shares(routing, x, &sources[1], out),
         Op::Binary(op) => zip_rows(x, &sources[1], out, |a, b| binary(op, a, b)),
         Op::Scale { scale, bias } => map_rows(x, out, |row| {
             row.iter().map(|value| value * f64::from(scale) + f64::from(bias)).collect()
@@ -70,7 +73,7 @@ pub(super) fn unary(op: UnaryOp, x: f64) -> f64 {
 }
 
 /// The row of a table of `rows` rows that `index` names, if any.
-fn row_named(index: i64, first_row: usize, rows: usize) -> Option<usize> {
+pub(super) fn row_named(index: i64, first_row: usize, rows: usize) -> Option<usize> {
     usize::try_from(index).ok()?.checked_sub(first_row).filter(|&row| row < rows)
 }
 
@@ -205,7 +208,7 @@ fn argmax(row: &[f64]) -> i32 {
     numbers.reduce(|best, i| if row[i] > row[best] { i } else { best }).map_or(-1, |best| best as i32)
 }
 
-fn top_k(row: &[f64], count: usize, first: usize, of_pairs: bool) -> Vec<f64> {
+pub(super) fn top_k(row: &[f64], count: usize, first: usize, of_pairs: bool) -> Vec<f64> {
     let mut pairs: Vec<[f64; 2]> = match of_pairs {
         true => row.as_chunks().0.to_vec(),
         false => row.iter().zip(first..).map(|(&value, index)| [value, index as f64]).collect(),

@@ -5,6 +5,7 @@ mod attention;
 mod copy;
 mod definition;
 mod elementwise;
+mod experts;
 mod matmul;
 mod recurrent;
 mod rope;
@@ -17,6 +18,8 @@ pub use attention::AttentionOptions;
 pub(crate) use attention::{AttentionForm, AttentionSources};
 pub(crate) use definition::{Class, Cost, Cut, OperandAxes, Table};
 pub use elementwise::{BinaryOp, GluOp, UnaryOp};
+pub(crate) use experts::MulMatId;
+pub use experts::{Route, Routing};
 pub use rope::{Rope, RopeMode, RopeSections};
 pub(crate) use rowwise::NormKind;
 
@@ -40,6 +43,13 @@ pub(crate) enum Op {
     /// `[w, x]`: `w` `[k, m, a, b]` of any float or quantised type and `x` `[k, n, a·i, b·j]` give
     /// `[m, n, a·i, b·j]`. Consecutive matrices of `x` share one of `w`.
     MulMat,
+    /// See [`Graph::mul_mat_id`](crate::Graph::mul_mat_id) and [`Graph::mix_experts`](crate::Graph::mix_experts).
+    MulMatId(MulMatId),
+    /// `[x]`: see [`Graph::top_k_indices`](crate::Graph::top_k_indices).
+    TopKIndices { count: usize },
+    /// `[logits, indices]`, where the indices are the logits' [`TopKIndices`](Self::TopKIndices): see
+    /// [`Graph::route`](crate::Graph::route).
+    ExpertShares(Routing),
     /// `[a, b]`: `b` repeats along each axis to fill `a`.
     Binary(BinaryOp),
     /// `[x]`: `x * scale + bias`.
@@ -89,6 +99,9 @@ impl Op {
             Self::GetRows { first_row } => &tables::GetRows { first_row },
             Self::SetRows { first_row, skips } => &tables::SetRows { first_row, skips },
             Self::MulMat => &matmul::MulMat,
+            Self::MulMatId(ref op) => op,
+            Self::TopKIndices { count } => &experts::TopKIndices { count },
+            Self::ExpertShares(ref routing) => routing,
             Self::Binary(ref op) => op,
             Self::Scale { .. } => &elementwise::Scale,
             Self::Unary(ref op) => op,

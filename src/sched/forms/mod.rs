@@ -6,11 +6,13 @@
 mod attention;
 mod delta_net;
 mod exchange;
+mod experts;
 mod heads;
 mod products;
 
 pub(crate) use attention::Attention;
 pub(crate) use delta_net::{DeltaNet, DeltaNetForm};
 pub(crate) use exchange::{ExchangeForm, ExchangeTask};
+pub(crate) use experts::{Bank, Experts, ExpertsForm};
 pub(crate) use heads::{HeadWrite, HeadWriteForm, MAX_HEAD_WRITES};
 pub(crate) use products::*;

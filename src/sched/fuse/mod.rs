@@ -2,6 +2,7 @@
 
 mod attention;
 mod delta_net;
+mod experts;
 mod heads;
 mod products;
 mod rules;
@@ -20,7 +21,14 @@ type Rule = fn(&Flow, usize) -> Option<Proposal>;
 /// Each pass goes over all the steps, so that a later one sees finished groups. Only some devices have
 /// the kernels of the passes after the first, so the lack of one isn't worth reporting.
 const PASSES: [&[Rule]; 4] = [
-    &[rules::norm_affine, rules::mul_mat_add, rules::mul_mat_glu],
+    &[
+        rules::norm_affine,
+        experts::route,
+        experts::gated_experts,
+        experts::mix_add,
+        rules::mul_mat_add,
+        rules::mul_mat_glu,
+    ],
     &[delta_net::delta_net, attention::rotated_attention, attention::gated_attention],
     &[products::sibling_products, heads::chained_head_writes, sums::exchange_add, sums::chained_sum],
     &[products::normed_products, heads::normed_rope, heads::neighbouring_head_writes],

@@ -23,10 +23,11 @@ pub(super) type Call = Box<dyn Fn(&mut Crew, &mut [f32]) + Send>;
 
 /// The fusions that only save launches are left to GPUs.
 pub(super) fn supports(task: &Task) -> bool {
-    matches!(
-        task.kernel,
-        Kernel::Op(_) | Kernel::Fused(Fused::NormAffine { .. } | Fused::MulMatAdd | Fused::MulMatGlu(_))
-    )
+    !matches!(task.kernel, Kernel::Op(Op::MulMatId(_) | Op::TopKIndices { .. } | Op::ExpertShares(_)))
+        && matches!(
+            task.kernel,
+            Kernel::Op(_) | Kernel::Fused(Fused::NormAffine { .. } | Fused::MulMatAdd | Fused::MulMatGlu(_))
+        )
 }
 
 pub(super) fn need(task: &Task, kernels: &dyn Kernels) -> Need {
@@ -53,7 +54,10 @@ pub(super) fn need(task: &Task, kernels: &dyn Kernels) -> Need {
             | Op::Norm { .. }
             | Op::Hadamard { .. }
             | Op::SumRows
-            | Op::Argmax,
+            | Op::Argmax
+            | Op::MulMatId(_)
+            | Op::TopKIndices { .. }
+            | Op::ExpertShares(_),
         )
         | Kernel::Fused(_)
         | Kernel::Exchange(_) => Need::default(),
@@ -106,6 +110,8 @@ fn run(kernel: Kernel, sources: &[View], out: &View, turns: &[f64], crew: &mut C
         Kernel::Op(Op::SumRows) => rows::sum(x, out, crew),
         Kernel::Op(Op::Argmax) => rows::argmax(x, out, crew),
         Kernel::Op(Op::TopK { count, first, of_pairs }) => top_k::run(count, first, of_pairs, x, out, crew),
-        Kernel::Fused(_) | Kernel::Exchange(_) => unreachable!("`supports` refuses it"),
+        Kernel::Op(Op::MulMatId(_) | Op::TopKIndices { .. } | Op::ExpertShares(_))
+        | Kernel::Fused(_)
+        | Kernel::Exchange(_) => unreachable!("`supports` refuses it"),
     }
 }

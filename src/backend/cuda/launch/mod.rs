@@ -211,6 +211,8 @@ impl Plan<'_> {
             Kernel::Op(Op::TopK { count, first, of_pairs }) => {
                 self.top_k(count, first, of_pairs, &sources[0], out)
             }
+            Kernel::Op(Op::MulMatId(_) | Op::TopKIndices { .. } | Op::ExpertShares(_))
+            | Kernel::Fused(Fused::Route(_) | Fused::Experts(_)) => None,
             Kernel::Exchange(_) => self.exchange(&ExchangeTask::of(task)?),
         }
     }
