@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{BufferType, DType, DeviceId, Role, Shape, TensorSpec};
+use crate::{BufferType, DType, DeviceId, Role, Shape, SplitAxis, TensorSpec};
 
 /// What one device holds of a tensor.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -18,6 +18,8 @@ pub struct Part {
     pub columns: Vec<Range<usize>>,
     /// The same for its rows, along axis 1.
     pub rows: Vec<Range<usize>>,
+    /// The tensor's matrices that it holds, along axis 2.
+    pub matrices: Range<usize>,
     /// The size of a row in the device's own layout, if it has one for this type.
     pub(crate) packed: Option<usize>,
 }
@@ -35,7 +37,7 @@ impl Part {
 
     /// For this part's row `at`: which of the tensor's matrices it is in, and which row of that it is.
     pub(crate) fn row(&self, at: usize) -> (usize, usize) {
-        (at / self.shape[1], nth(&self.rows, at % self.shape[1]))
+        (self.matrices.start + at / self.shape[1], nth(&self.rows, at % self.shape[1]))
     }
 
     pub(crate) fn plain_row_bytes(&self) -> usize {
@@ -54,7 +56,15 @@ fn nth(ranges: &[Range<usize>], at: usize) -> usize {
 /// The parts of something of this type and shape that lives in `buffer`, in ggml's layout.
 pub(crate) fn parts_in(buffer: &BufferType, dtype: DType, shape: Shape, host: DeviceId) -> Vec<Part> {
     let all = |axis: usize| std::iter::once(0..shape[axis]).collect();
-    let whole = |device| Part { device, dtype, shape, columns: all(0), rows: all(1), packed: None };
+    let whole = |device| Part {
+        device,
+        dtype,
+        shape,
+        columns: all(0),
+        rows: all(1),
+        matrices: 0..shape[2],
+        packed: None,
+    };
     match buffer {
         BufferType::Host | BufferType::Mapped => vec![whole(host)],
         BufferType::Device(device) => vec![whole(*device)],
@@ -66,7 +76,11 @@ pub(crate) fn parts_in(buffer: &BufferType, dtype: DType, shape: Shape, host: De
                     shape: split.slice_shape(shape, slice),
                     ..whole(slice.device)
                 };
-                *[&mut part.columns, &mut part.rows][split.axis().index()] = split.ranges(shape, slice);
+                match split.axis() {
+                    SplitAxis::Columns => part.columns = split.ranges(shape, slice),
+                    SplitAxis::Rows => part.rows = split.ranges(shape, slice),
+                    SplitAxis::Matrices => part.matrices = slice.range.clone(),
+                }
                 part
             });
             parts.collect()

@@ -273,7 +273,8 @@ fn round_slice(
     range: &Range<usize>,
     dtype: DType,
 ) -> Result<Vec<u8>> {
-    let (step, row_len) = if axis == 0 { (1, range.len()) } else { (shape[0], shape[0]) };
+    let (step, row_len) =
+        (shape.dims()[..axis].iter().product::<usize>(), if axis == 0 { range.len() } else { shape[0] });
     let run = range.start * step..range.end * step;
     let runs = values.chunks(step * shape[axis]).map(|whole| &whole[run.clone()]);
     let bytes = encode(dtype, &runs.collect::<Vec<_>>().concat(), row_len)?;

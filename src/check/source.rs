@@ -112,7 +112,7 @@ impl Source {
 
     /// Cuts it for `row` mode. Columns are cut between blocks, and rows anywhere.
     pub fn split(self, axis: SplitAxis, types: &[DType]) -> Self {
-        let grain = if axis == SplitAxis::Rows { 1 } else { widest_block(types) };
+        let grain = if axis == SplitAxis::Columns { widest_block(types) } else { 1 };
         self.cut(Cut { axis, types: types.to_vec(), grain, tensor_parallel: false })
     }
 
@@ -154,6 +154,7 @@ impl fmt::Display for Source {
             Home::Mirrored => " mirrored",
             Home::Input => " input",
             Home::Split(Cut { axis: SplitAxis::Rows, .. }) => " by rows",
+            Home::Split(Cut { axis: SplitAxis::Matrices, .. }) => " by matrices",
             Home::Split(_) => " by columns",
         })?;
         self.values.fmt(f)?;

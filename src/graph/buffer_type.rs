@@ -42,6 +42,8 @@ pub enum SplitAxis {
     Columns,
     /// Each slice holds whole rows: axis 1 is cut.
     Rows,
+    /// Each slice holds whole matrices, such as experts: axis 2 is cut. Only a weight of three axes can be cut so.
+    Matrices,
 }
 
 impl SplitAxis {
@@ -50,6 +52,7 @@ impl SplitAxis {
         match self {
             Self::Columns => 0,
             Self::Rows => 1,
+            Self::Matrices => 2,
         }
     }
 }
@@ -60,7 +63,7 @@ impl SplitAxis {
 pub struct Slice {
     /// The device that holds it.
     pub device: DeviceId,
-    /// The rows or columns that it holds.
+    /// The rows, columns or matrices that it holds.
     pub range: Range<usize>,
     /// The type that it is stored in, whatever the tensor's own.
     pub dtype: DType,
@@ -147,6 +150,9 @@ impl Split {
                 self.sections
             ));
         }
+        if self.axis == SplitAxis::Matrices && (self.sections > 1 || shape[3] > 1) {
+            return Err(format!("a cut between the matrices of {shape} needs three axes and one section"));
+        }
         let len = len / self.sections;
         let end = self.slices.iter().try_fold(0, |next, slice| {
             (slice.range.start == next && slice.range.end > next).then_some(slice.range.end)
@@ -182,6 +188,9 @@ impl BufferType {
 
     /// Whether a graph can write into this buffer type, which it does a section at a time.
     pub(crate) fn check_writable(&self) -> Result<(), String> {
+        if matches!(self, Self::Split(split) if split.axis == SplitAxis::Matrices) {
+            return Err("only a weight can be cut between its matrices".into());
+        }
         let Self::Split(Split { axis: SplitAxis::Columns, sections: 2.., slices, .. }) = self else {
             return Ok(());
         };

@@ -183,7 +183,7 @@ fn key(source: u128, dtype: DType, part: &Part, options: WriteOptions) -> u128 {
     let WriteOptions { importance, row_order, column_order } = options;
     let mut hasher = Xxh3::new();
     (QUANTIZER_VERSION, source, dtype.name()).hash(&mut hasher);
-    (part.dtype.name(), part.shape.dims(), &part.rows, &part.columns).hash(&mut hasher);
+    (part.dtype.name(), part.shape.dims(), &part.rows, &part.columns, &part.matrices).hash(&mut hasher);
     (importance.map(bytemuck::cast_slice::<f32, u32>), row_order, column_order).hash(&mut hasher);
     hasher.digest128()
 }

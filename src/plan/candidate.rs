@@ -10,8 +10,8 @@ use super::{Rig, quality, roofline};
 use crate::buffer::ALIGNMENT;
 use crate::sched;
 use crate::{
-    BufferType, DeviceId, Graph, PlaceOptions, Placement, Result, Role, Schedule, ScheduleCounts, SplitMode,
-    TensorSpec, place,
+    BufferType, DeviceId, Graph, PlaceOptions, Placement, Result, Role, Schedule, ScheduleCounts, TensorSpec,
+    place,
 };
 
 /// The bytes that one model has on one device.
@@ -71,7 +71,7 @@ impl Candidate {
         let mut models: Vec<Placed> = Vec::new();
         for member in &problem.members {
             let options = problem.place_options(member, choice);
-            (options.mode, options.host_layers).hash(&mut totals.hasher);
+            (options.mode, options.host_layers, options.host_experts).hash(&mut totals.hasher);
             let mut placement = place(&member.workload.decode, &options)?;
             let adopted = member.originals.iter().enumerate().filter_map(|(tensor, original)| {
                 original.map(|(owner, own)| (tensor, models[owner].placement.tensors()[own].clone()))
@@ -79,7 +79,7 @@ impl Candidate {
             placement = placement.replacing(adopted);
             let before = [totals.error, totals.values];
             let holdings = totals.add(problem, member, placement.tensors());
-            let roofline_seconds = roofline_seconds(problem.rig, options.mode, &holdings);
+            let roofline_seconds = roofline_seconds(problem.rig, &options, &holdings);
             let error = (totals.error - before[0]) / (totals.values - before[1]).max(1.0);
             models.push(Placed { options, placement, holdings, roofline_seconds, error });
         }
@@ -166,12 +166,10 @@ impl Totals {
         let sources = member.workload.decode.tensors();
         for (tensor, spec) in specs.iter().enumerate() {
             for part in problem.rig.machine.parts(spec) {
-                (part.device, part.dtype, &part.rows, &part.columns).hash(&mut self.hasher);
+                (part.device, part.dtype, &part.rows, &part.columns, &part.matrices).hash(&mut self.hasher);
                 let (holding, bytes) = (&mut holdings[part.device.0], part.bytes() as u64);
                 let is_state = spec.role == Role::State;
-                if member.is_read[tensor] {
-                    holding.read = holding.read.saturating_add(bytes);
-                }
+                holding.read = holding.read.saturating_add((member.reads[tensor] * bytes as f64) as u64);
                 if member.originals[tensor].is_some() {
                     continue;
                 }
@@ -199,14 +197,14 @@ impl Totals {
     }
 }
 
-fn roofline_seconds(rig: &Rig, mode: SplitMode, holdings: &[Holding]) -> f64 {
+fn roofline_seconds(rig: &Rig, options: &PlaceOptions, holdings: &[Holding]) -> f64 {
     let mut pools = vec![0.0; holdings.len()];
     for (device, holding) in holdings.iter().enumerate() {
         pools[rig.pool(device)] += holding.read as f64 / rig.bandwidth(device);
     }
-    // Layers on an unlisted CPU run before the others, whatever the mode.
     let (listed, host) = pools.split_at(rig.listed);
-    roofline::combine(mode, listed.iter().copied()) + host.iter().sum::<f64>()
+    let devices = roofline::combine(options.mode, listed.iter().copied());
+    roofline::with_host(devices, host.iter().sum(), options.expert_host.is_some())
 }
 
 impl Placed {

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 
 use super::problem::{Conversion, Problem};
-use super::space::{Space, Strategy, normalized};
+use super::space::{Offload, Space, Strategy, normalized};
 use super::{quality, roofline};
 use crate::{DType, Role, SplitMode, TensorSpec};
 
@@ -25,7 +25,7 @@ pub(super) enum Aim {
 pub(super) struct Estimate {
     /// By the layout's devices, adding up to 1.
     pub shares: Vec<f64>,
-    pub host_layers: usize,
+    pub offloaded: usize,
     pub fits: bool,
     pub error: f64,
     pub seconds: f64,
@@ -42,7 +42,30 @@ pub(super) struct Limits {
     pub seconds: f64,
 }
 
-/// All the layers' matrices under one conversion.
+/// The fractions of the layers, and of their experts, that are not in main memory.
+#[derive(Clone, Copy)]
+struct Resident {
+    layers: f64,
+    experts: f64,
+}
+
+impl Resident {
+    const ALL: Self = Self { layers: 1.0, experts: 1.0 };
+
+    fn of(space: &Space, strategy: &Strategy, offloaded: usize) -> Self {
+        let on_host = space.on_host(strategy.offload, offloaded);
+        let left = |gone: usize| (1.0 - gone as f64 / space.layers.max(1) as f64).max(0.0);
+        Self { layers: left(on_host.layers), experts: left(on_host.layers.saturating_add(on_host.experts)) }
+    }
+
+    /// That much of the dense matrices and of the experts.
+    fn part(self, [dense, experts]: [Matrices; 2]) -> Matrices {
+        let sum = |of: fn(Matrices) -> f64| self.layers * of(dense) + self.experts * of(experts);
+        Matrices { held: sum(|own| own.held), read: sum(|own| own.read), error: sum(|own| own.error) }
+    }
+}
+
+/// Some of the layers' matrices under one conversion. The error is their part of the mean over all.
 #[derive(Clone, Copy, Default)]
 struct Matrices {
     held: f64,
@@ -53,8 +76,8 @@ struct Matrices {
 /// The sizes of the models, summed once, from which estimates follow.
 pub(super) struct Estimator<'a> {
     problem: &'a Problem<'a>,
-    /// By device and conversion.
-    matrices: HashMap<(usize, Conversion), Matrices>,
+    /// By device and conversion: the dense ones, and the experts.
+    matrices: HashMap<(usize, Conversion), [Matrices; 2]>,
     state: f64,
     embeddings: f64,
     heads: f64,
@@ -85,23 +108,23 @@ impl<'a> Estimator<'a> {
         estimator
     }
 
-    fn on(&self, strategy: &Strategy, at: usize) -> Matrices {
-        self.matrices[&(strategy.layout.devices[at], strategy.conversions[at])]
+    fn on(&self, strategy: &Strategy, at: usize, resident: Resident) -> Matrices {
+        resident.part(self.matrices[&(strategy.layout.devices[at], strategy.conversions[at])])
     }
 
-    /// The strategy's best shares for `aim`, with as few layers on the CPU as will do.
+    /// The strategy's best shares for `aim`, with as little in main memory as will do.
     pub fn estimate(&self, space: &Space, strategy: &Strategy, aim: Aim, limits: Limits) -> Estimate {
         let pinned = space.pinned_shares(&strategy.layout);
         let hold = |caps: &[f64]| match &pinned {
             Some(shares) => shares.iter().zip(caps).all(|(share, cap)| share <= cap),
             None => caps.iter().sum::<f64>() >= 1.0 && caps.iter().all(|&cap| cap > 0.0),
         };
-        let caps = |host_layers| self.caps(strategy, resident(space, host_layers), limits);
-        let most = if strategy.offloads { space.layers } else { 0 };
-        let host_layers = (0..most).find(|&host_layers| hold(&caps(host_layers))).unwrap_or(most);
-        let caps = caps(host_layers);
+        let caps = |offloaded| self.caps(strategy, Resident::of(space, strategy, offloaded), limits);
+        let most = if strategy.offload == Offload::Nothing { 0 } else { space.layers };
+        let offloaded = (0..most).find(|&offloaded| hold(&caps(offloaded))).unwrap_or(most);
+        let caps = caps(offloaded);
         let fits = hold(&caps);
-        let time = |shares: &[f64]| self.seconds(space, strategy, shares, host_layers, strategy.layout.mode);
+        let time = |shares: &[f64]| self.seconds(space, strategy, shares, offloaded, strategy.layout.mode);
         let shares = pinned.unwrap_or_else(|| {
             // Where devices take turns, no cap holds the sum of their times, so give way towards the fastest.
             let (wanted, fastest) = (self.fill(strategy, aim, &caps), self.fill(strategy, Aim::Speed, &caps));
@@ -110,15 +133,16 @@ impl<'a> Estimator<'a> {
             wanted.iter().zip(fastest).map(|(wanted, fastest)| wanted + part * (fastest - wanted)).collect()
         });
 
-        let resident = resident(space, host_layers);
-        let errors = shares.iter().enumerate().map(|(at, share)| share * self.on(strategy, at).error);
-        let error = resident * errors.sum::<f64>() + (1.0 - resident) * self.on_host().error;
+        let resident = Resident::of(space, strategy, offloaded);
+        let errors =
+            shares.iter().enumerate().map(|(at, share)| share * self.on(strategy, at, resident).error);
+        let error = errors.sum::<f64>() + self.on_host(resident).error;
         let seconds = time(&shares);
-        Estimate { shares, host_layers, fits, error, seconds }
+        Estimate { shares, offloaded, fits, error, seconds }
     }
 
-    fn on_host(&self) -> Matrices {
-        self.matrices[&(0, Conversion::Keep)]
+    fn on_host(&self, Resident { layers, experts }: Resident) -> Matrices {
+        Resident { layers: 1.0 - layers, experts: 1.0 - experts }.part(self.matrices[&(0, Conversion::Keep)])
     }
 
     /// The time that reading takes, if the devices take turns or work together as they do in `mode`.
@@ -127,26 +151,26 @@ impl<'a> Estimator<'a> {
         space: &Space,
         strategy: &Strategy,
         shares: &[f64],
-        host_layers: usize,
+        offloaded: usize,
         mode: SplitMode,
     ) -> f64 {
-        let (rig, resident) = (self.problem.rig, resident(space, host_layers));
+        let (rig, resident) = (self.problem.rig, Resident::of(space, strategy, offloaded));
         let times = shares.iter().enumerate().map(|(at, share)| share / self.rate(strategy, at, resident));
-        roofline::combine(mode, times)
-            + (1.0 - resident) * self.on_host().read / rig.bandwidth(rig.machine.host.0)
+        let host = self.on_host(resident).read / rig.bandwidth(rig.machine.host.0);
+        roofline::with_host(roofline::combine(mode, times), host, strategy.layout.spreads_experts)
     }
 
     /// The tokens per second of a device that has the whole share.
-    fn rate(&self, strategy: &Strategy, at: usize, resident: f64) -> f64 {
-        let bytes = resident * self.on(strategy, at).read + self.heads;
+    fn rate(&self, strategy: &Strategy, at: usize, resident: Resident) -> f64 {
+        let bytes = self.on(strategy, at, resident).read + self.heads;
         self.problem.rig.bandwidth(strategy.layout.devices[at]) / bytes.max(1.0)
     }
 
-    /// The greatest share that each device can take, when `resident` of the layers are not on the CPU.
-    fn caps(&self, strategy: &Strategy, resident: f64, limits: Limits) -> Vec<f64> {
+    /// The greatest share that each device can take.
+    fn caps(&self, strategy: &Strategy, resident: Resident, limits: Limits) -> Vec<f64> {
         let (problem, devices) = (self.problem, &strategy.layout.devices);
         let main = problem.options.main.filter(|main| devices.contains(main)).unwrap_or(devices[0]);
-        let (state, outer) = (resident * self.state, self.embeddings + self.heads);
+        let (state, outer) = (resident.layers * self.state, self.embeddings + self.heads);
         let only_if = |condition: bool, bytes: f64| if condition { bytes } else { 0.0 };
         let cap = |(at, &device): (usize, &usize)| {
             let (fixed, shared) = match strategy.layout.mode {
@@ -158,7 +182,7 @@ impl<'a> Estimator<'a> {
             };
             let room = problem.rooms[device].map_or(f64::INFINITY, |room| room as f64 * limits.stretch);
             let by_memory =
-                (room - limits.scratch - fixed) / (resident * self.on(strategy, at).held + shared).max(1.0);
+                (room - limits.scratch - fixed) / (self.on(strategy, at, resident).held + shared).max(1.0);
             by_memory.min(limits.seconds * self.rate(strategy, at, resident)).clamp(0.0, 1.0)
         };
         devices.iter().enumerate().map(cap).collect()
@@ -166,9 +190,9 @@ impl<'a> Estimator<'a> {
 
     /// Shares within `caps`: the devices that suit `aim` best are filled first, and equals in step with their speed.
     fn fill(&self, strategy: &Strategy, aim: Aim, caps: &[f64]) -> Vec<f64> {
-        let rates: Vec<_> = (0..caps.len()).map(|at| self.rate(strategy, at, 1.0)).collect();
+        let rates: Vec<_> = (0..caps.len()).map(|at| self.rate(strategy, at, Resident::ALL)).collect();
         let rank = |at: usize| match (aim, strategy.layout.mode) {
-            (Aim::Quality, _) => self.on(strategy, at).error,
+            (Aim::Quality, _) => self.on(strategy, at, Resident::ALL).error,
             (Aim::Speed, SplitMode::Layer) => -rates[at],
             _ => 0.0,
         };
@@ -187,36 +211,32 @@ impl<'a> Estimator<'a> {
     }
 }
 
-/// The fraction of the layers that are not on the CPU.
-fn resident(space: &Space, host_layers: usize) -> f64 {
-    1.0 - host_layers as f64 / space.layers.max(1) as f64
-}
-
 /// The type and bytes of a whole tensor that is asked to be of `wanted`.
 fn stored(spec: &TensorSpec, wanted: Option<DType>) -> (DType, f64) {
     let dtype = wanted.unwrap_or(spec.dtype).fitting(spec.shape[0]);
     (dtype, spec.shape.elements() as f64 * dtype.bits_per_value() / 8.0)
 }
 
-fn matrices(problem: &Problem, device: usize, conversion: Conversion) -> Matrices {
-    let (mut sums, mut values) = (Matrices::default(), 0.0);
+fn matrices(problem: &Problem, device: usize, conversion: Conversion) -> [Matrices; 2] {
+    let (mut kinds, mut values) = ([Matrices::default(); 2], 0.0);
     for member in &problem.members {
         let wanted = problem.matrix_type(member, device, conversion);
-        let specs = member.workload.decode.tensors().iter().zip(&member.originals);
-        for (spec, original) in specs.filter(|(spec, _)| spec.role == Role::Matrix) {
+        let specs = member.workload.decode.tensors().iter().enumerate();
+        for (tensor, spec) in specs.filter(|(_, spec)| spec.role == Role::Matrix) {
             // A settled model doesn't follow the shares, so it is left out, in every strategy's favour.
             if member.workload.settled.is_some() {
                 values += spec.shape.elements() as f64;
                 continue;
             }
             let (dtype, bytes) = stored(spec, wanted);
-            sums.read += bytes;
-            if original.is_none() {
+            let sums = &mut kinds[usize::from(member.is_experts[tensor])];
+            sums.read += member.reads[tensor] * bytes;
+            if member.originals[tensor].is_none() {
                 sums.held += bytes;
                 sums.error += spec.shape.elements() as f64 * quality::stored_error(spec.dtype, dtype);
                 values += spec.shape.elements() as f64;
             }
         }
     }
-    Matrices { error: sums.error / values.max(1.0), ..sums }
+    kinds.map(|sums| Matrices { error: sums.error / values.max(1.0), ..sums })
 }

@@ -40,8 +40,9 @@ use search::Search;
 
 /// Plans models that will be resident on `rig` together.
 ///
-/// It keeps their types if they fit, and otherwise gives up the least quality that does. Among equals it takes
-/// the fastest, which may be one card. Layers go to the CPU only if no allowed type fits.
+/// It keeps their types if they fit, with experts in main memory if need be, and otherwise gives up the least quality
+/// that does. Among equals it takes the fastest, which may be one card. Layers go to the CPU only if no allowed type
+/// fits.
 ///
 /// # Errors
 /// [`Error::DoesNotFit`](crate::Error::DoesNotFit), with each device's shortfall, if nothing fits. A missed

@@ -30,7 +30,16 @@ pub(super) struct Choice {
     /// By listed device.
     pub shares: Vec<f64>,
     pub conversions: Vec<Conversion>,
-    pub host_layers: usize,
+    pub on_host: OnHost,
+    /// Whether the CPU has its experts as a share of every layer.
+    pub spreads_experts: bool,
+}
+
+/// How many layers are in main memory, and how many more have their experts there.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) struct OnHost {
+    pub layers: usize,
+    pub experts: usize,
 }
 
 /// A workload, with what the search keeps asking about it.
@@ -43,8 +52,11 @@ pub(super) struct Member<'a> {
     /// By tensor: the earlier member and its tensor that this one duplicates, and so isn't stored again.
     pub originals: Vec<Option<(usize, usize)>>,
     pub shares_tensors: bool,
-    /// By tensor: whether a token reads all of it. An embedding table gives it only a row, and what drafts use none.
-    pub is_read: Vec<bool>,
+    /// By tensor: the fraction of it that a token reads. An embedding table gives it only a row, experts the chosen
+    /// ones, and what drafts use none.
+    pub reads: Vec<f64>,
+    /// By tensor.
+    pub is_experts: Vec<bool>,
 }
 
 /// The checked arguments of a plan.
@@ -89,7 +101,11 @@ impl<'a> Problem<'a> {
         // The CPU computes from the mapped file, so a lone model needn't fit in main memory.
         let is_plain = self.members.len() == 1 && options.reserve.is_empty() && !options.upcast;
         let total = rig.profiles[pool].info.memory_bytes;
-        if pool >= rig.listed || total == 0 || (rig.is_host(pool) && is_plain) {
+        if pool >= rig.listed {
+            // A share of the experts is copied out of the file, and so must leave the rest of the machine some room.
+            return (total > 0).then_some(total / 4 * 3);
+        }
+        if total == 0 || (rig.is_host(pool) && is_plain) {
             return None;
         }
         let sharers = || (0..rig.listed).filter(|&device| rig.pool(device) == rig.pool(pool));
@@ -144,8 +160,22 @@ impl<'a> Problem<'a> {
                 .map(|(at, &conversion)| self.matrix_type(member, at, conversion));
             options.slice_types = types.collect();
         }
-        options.host_layers = if member.shares_tensors { 0 } else { choice.host_layers.min(member.layers) };
+        if !member.shares_tensors {
+            options.host_layers = choice.on_host.layers.min(member.layers);
+        }
+        // A pin that no model has a use for is passed on, so that placement says so.
+        let is_wanted = member.has_experts() || !self.members.iter().any(Member::has_experts);
+        if is_wanted && (!member.shares_tensors || self.options.host_experts.is_some()) {
+            options.host_experts = choice.on_host.experts.min(member.layers - options.host_layers);
+            options.expert_host = choice.spreads_experts.then_some(self.rig.machine.host);
+        }
         options
+    }
+}
+
+impl Member<'_> {
+    pub fn has_experts(&self) -> bool {
+        self.is_experts.contains(&true)
     }
 }
 
@@ -176,18 +206,22 @@ fn members(workloads: &[Workload]) -> Vec<Member<'_>> {
             is_fp8: matrices().any(|spec| spec.dtype.is_fp8()),
             shares_tensors: originals.iter().any(Option::is_some),
             originals,
-            is_read: weights_read(&workload.decode),
+            reads: weights_read(&workload.decode),
+            is_experts: sched::expert_uses(&workload.decode).iter().map(Option::is_some).collect(),
         });
     }
     members
 }
 
-fn weights_read(graph: &Graph) -> Vec<bool> {
-    let mut is_read = vec![false; graph.tensors.len()];
+fn weights_read(graph: &Graph) -> Vec<f64> {
+    let (mut reads, experts) = (vec![0.0; graph.tensors.len()], sched::expert_uses(graph));
     for (node, is_live) in graph.nodes.iter().zip(sched::live_nodes(graph)) {
-        if let Kind::Tensor(tensor) = node.kind {
-            is_read[tensor] = is_live && !matches!(graph.tensors[tensor].role, Role::State | Role::Embedding);
+        if let Kind::Tensor(tensor) = node.kind
+            && is_live
+            && !matches!(graph.tensors[tensor].role, Role::State | Role::Embedding)
+        {
+            reads[tensor] = experts[tensor].map_or(1.0, |own| own.chosen);
         }
     }
-    is_read
+    reads
 }

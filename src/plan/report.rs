@@ -22,7 +22,7 @@ pub struct Plan {
     /// [`Auto`](Exchange::Auto) becomes [`Copy`](Exchange::Copy) where copies are faster, or are all
     /// that works.
     pub exchange: Exchange,
-    /// The listed devices, then the CPU if it is not among them and gets layers.
+    /// The listed devices, then the CPU if it is not among them and gets layers or experts.
     pub devices: Vec<DeviceBudget>,
     /// One for each workload, in their order.
     pub models: Vec<ModelPlan>,
@@ -163,7 +163,7 @@ impl ModelPlan {
         self.shared.iter().map(|(name, _)| name.as_str()).collect()
     }
 
-    /// Whether it gives up no more than `other`, a plan of the same model: it has no more layers on the CPU, the same
+    /// Whether it gives up no more than `other`, a plan of the same model: it has no more whole layers on the CPU, the same
     /// conversions, and about the same error from those.
     pub fn is_as_fine_as(&self, other: &Self) -> bool {
         let conversions = |Self { options, .. }: &Self| {

@@ -69,6 +69,10 @@ pub struct PlanOptions {
     pub output_type: Option<DType>,
     /// The position of the main device, which is then always used.
     pub main: Option<usize>,
+    /// How many layers' experts are in main memory. `None` leaves that open, and as few go as will do.
+    pub host_experts: Option<usize>,
+    /// Whether the CPU takes those as a share of every layer, or else has whole layers'. `None` takes the faster.
+    pub spreads_experts: Option<bool>,
     /// The bytes to leave free on each device. Empty means 2% of a card's memory, and at most 256 MiB.
     pub reserve: Vec<u64>,
     /// The types that the layers' matrices may be narrowed to. Empty means that they keep theirs.
@@ -92,6 +96,8 @@ impl Default for PlanOptions {
             quant: None,
             output_type: None,
             main: None,
+            host_experts: None,
+            spreads_experts: None,
             reserve: Vec::new(),
             allowed_types: Self::DEFAULT_TYPES.to_vec(),
             target_tps: None,

@@ -17,3 +17,9 @@ pub(super) fn combine(mode: SplitMode, seconds: impl Iterator<Item = f64>) -> f6
         SplitMode::Row | SplitMode::Tensor => seconds.fold(0.0, f64::max),
     }
 }
+
+/// The time of a token, with that of an unlisted CPU. It takes its turn whatever the mode, unless it has a share of
+/// every layer's experts.
+pub(super) fn with_host(devices: f64, host: f64, spreads_experts: bool) -> f64 {
+    if spreads_experts { devices.max(host) } else { devices + host }
+}

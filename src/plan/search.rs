@@ -12,7 +12,7 @@ use super::candidate::Candidate;
 use super::estimate::{Aim, Estimator, Limits};
 use super::problem::{Conversion, PAGE, Problem};
 use super::quality;
-use super::space::{Layout, Point, Space, Strategy};
+use super::space::{Layout, Offload, Point, Space, Strategy};
 use crate::{Error, Result, SplitMode};
 
 /// Graphs of up to this many nodes in all are so cheap to schedule that the search can be thorough.
@@ -97,7 +97,7 @@ pub(super) struct Search<'a> {
     space: Space<'a>,
     estimator: Estimator<'a>,
     effort: Effort,
-    candidates: HashMap<(Layout, Vec<Conversion>, Point), Rc<Candidate>>,
+    candidates: HashMap<(Strategy, Point), Rc<Candidate>>,
     by_signature: HashMap<u128, Rc<Candidate>>,
     /// Where each strategy's latest search ended.
     ends: HashMap<Strategy, Point>,
@@ -131,8 +131,8 @@ impl<'a> Search<'a> {
     /// The best plan, or the fastest if none reaches the target. `None` if nothing fits.
     pub fn solve(&mut self) -> Result<Option<Found>> {
         let layouts = self.space.layouts();
-        match self.solve_among(&layouts, false)? {
-            None if self.may_offload() => self.solve_among(&layouts, true),
+        match self.solve_among(&layouts, self.first_offload())? {
+            None if self.may_offload() => self.solve_among(&layouts, Offload::Layers),
             found => Ok(found),
         }
     }
@@ -143,7 +143,13 @@ impl<'a> Search<'a> {
         layouts.retain(|layout| layout.mode == mode);
         // The answer is only shown beside the plan, so a short search of one strategy will do.
         self.effort = Effort { phase_work: 1, work: QUICK.work / 4, ..QUICK };
-        self.solve_among(&layouts, false)
+        self.solve_among(&layouts, self.first_offload())
+    }
+
+    /// A token reads few of the experts, so they go to main memory before any type is narrowed.
+    fn first_offload(&self) -> Offload {
+        let is_free = self.problem.options.host_experts.is_none() && self.may_offload();
+        if is_free && self.space.has_experts() { Offload::Experts } else { Offload::Nothing }
     }
 
     fn may_offload(&self) -> bool {
@@ -158,18 +164,22 @@ impl<'a> Search<'a> {
         }
     }
 
-    fn solve_among(&mut self, layouts: &[Layout], offloads: bool) -> Result<Option<Found>> {
+    fn solve_among(&mut self, layouts: &[Layout], offload: Offload) -> Result<Option<Found>> {
         let goal = self.goal();
-        let widens =
-            self.problem.options.upcast && !offloads && self.space.changes_a_model(Conversion::Widen);
-        for conversion in widens.then_some(Conversion::Widen).into_iter().chain([Conversion::Keep]) {
+        let widens = self.problem.options.upcast && self.space.changes_a_model(Conversion::Widen);
+        let tries = [
+            (widens && offload != Offload::Layers, Conversion::Widen, Offload::Nothing),
+            (offload == Offload::Experts, Conversion::Keep, Offload::Nothing),
+            (true, Conversion::Keep, offload),
+        ];
+        for (_, conversion, offload) in tries.into_iter().filter(|(is_tried, ..)| *is_tried) {
             if let Some(found) =
-                self.best(&self.space.strategies(layouts, &[conversion], offloads), goal, None)?
+                self.best(&self.space.strategies(layouts, &[conversion], offload), goal, None)?
             {
                 return Ok(Some(found));
             }
         }
-        let mut strategies = self.space.strategies(layouts, &self.space.allowed_conversions(), offloads);
+        let mut strategies = self.space.strategies(layouts, &self.space.allowed_conversions(), offload);
         let all = strategies.clone();
         strategies
             .retain(|strategy| strategy.conversions.iter().any(|&conversion| conversion != Conversion::Keep));
@@ -276,19 +286,24 @@ impl<'a> Search<'a> {
             let limits = Limits { stretch: 1.0, scratch: self.scratch, seconds };
             let aim = if is_limited { Aim::Quality } else { goal.aim };
             let estimate = self.estimator.estimate(&self.space, strategy, aim, limits);
-            self.space.nearest(&strategy.layout, &estimate.shares, estimate.host_layers)
+            self.space.nearest(strategy, &estimate.shares, estimate.offloaded)
         });
-        let mut start = self.assess(strategy, point, goal)?;
         // The estimate doesn't know that caches go by whole heads, so its shares may overflow by a long way.
+        self.repaired(strategy, point, goal)
+    }
+
+    /// A point, with its shares moved for as long as that lessens its overflow.
+    fn repaired(&mut self, strategy: &Strategy, point: Point, goal: Goal) -> Result<Found> {
+        let mut found = self.assess(strategy, point, goal)?;
         for _ in 0..REPAIRS {
-            let Some(point) = self.relieved(&start)? else { break };
+            let Some(point) = self.relieved(&found)? else { break };
             let repaired = self.assess(strategy, point, goal)?;
-            if !repaired.score.beats(start.score) {
+            if !repaired.score.beats(found.score) {
                 break;
             }
-            start = repaired;
+            found = repaired;
         }
-        Ok(start)
+        Ok(found)
     }
 
     /// The point at which the fullest device has handed its overflow to the emptiest, if there is such a move.
@@ -354,6 +369,9 @@ impl<'a> Search<'a> {
                 if is_settled && !is_less(self.imbalance(&strategy, &point), best.score.0[4]) {
                     continue;
                 }
+                // Experts that come back fit only if the shares follow the room that is left.
+                let is_fuller = strategy.offload == Offload::Experts && point.offloaded < origin.offloaded;
+                let point = if is_fuller { self.repaired(&strategy, point, goal)?.point } else { point };
                 let candidate = self.candidate(&strategy, &point)?;
                 let score = self.score(&strategy, &point, &candidate, goal, best.score)?;
                 if score.beats(best.score) {
@@ -367,11 +385,11 @@ impl<'a> Search<'a> {
     /// The time of the device that reads for longest, and of the CPU's layers.
     fn imbalance(&self, strategy: &Strategy, point: &Point) -> f64 {
         let shares = self.space.shares(&strategy.layout, point);
-        self.estimator.seconds(&self.space, strategy, &shares, point.host_layers, SplitMode::Tensor)
+        self.estimator.seconds(&self.space, strategy, &shares, point.offloaded, SplitMode::Tensor)
     }
 
     fn candidate(&mut self, strategy: &Strategy, point: &Point) -> Result<Rc<Candidate>> {
-        let key = (strategy.layout.clone(), strategy.conversions.clone(), point.clone());
+        let key = (strategy.clone(), point.clone());
         if let Some(candidate) = self.candidates.get(&key) {
             return Ok(candidate.clone());
         }
@@ -462,7 +480,8 @@ impl<'a> Search<'a> {
         let allowed = self.space.allowed_conversions();
         let goal = Goal { aim: Aim::Balance, most_error: f64::INFINITY, most_seconds: f64::INFINITY };
         let mut closest: Option<Found> = None;
-        for strategy in self.space.strategies(&layouts, &allowed[allowed.len() - 1..], self.may_offload()) {
+        let offload = if self.may_offload() { Offload::Layers } else { Offload::Nothing };
+        for strategy in self.space.strategies(&layouts, &allowed[allowed.len() - 1..], offload) {
             let start = self.start(&strategy, goal)?;
             let found = self.descend(start, goal)?;
             if closest.as_ref().is_none_or(|closest| found.score.beats(closest.score)) {
@@ -477,7 +496,7 @@ impl<'a> Search<'a> {
     pub fn prefill_baseline(&mut self, split: &Found) -> Result<Option<Found>> {
         let (rig, Strategy { layout, conversions, .. }) = (self.problem.rig, &split.strategy);
         let cards = layout.devices.iter().filter(|&&device| !rig.is_host(device));
-        if cards.count() < 2 || split.point.host_layers > 0 {
+        if cards.count() < 2 || split.point.offloaded > 0 {
             return Ok(None);
         }
         let mut order: Vec<_> = (0..conversions.len()).collect();
@@ -491,8 +510,12 @@ impl<'a> Search<'a> {
         for (mode, devices, conversions, shares) in
             alone.chain([by_layer]).filter(|other| other.0 != layout.mode)
         {
-            let strategy = Strategy { layout: Layout { mode, devices }, conversions, offloads: false };
-            let found = self.assess(&strategy, self.space.nearest(&strategy.layout, &shares, 0), goal)?;
+            let strategy = Strategy {
+                layout: Layout { mode, devices, ..*layout },
+                conversions,
+                offload: Offload::Nothing,
+            };
+            let found = self.assess(&strategy, self.space.nearest(&strategy, &shares, 0), goal)?;
             if found.score.is_acceptable() {
                 return Ok(Some(found));
             }

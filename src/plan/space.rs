@@ -1,6 +1,6 @@
 //! The choices that the pins leave open, as strategies and the shares that each can have.
 
-use super::problem::{Choice, Conversion, Problem};
+use super::problem::{Choice, Conversion, OnHost, Problem};
 use crate::SplitMode;
 
 /// The shares of `row` and `tensor` mode are whole numbers that add up to this.
@@ -13,6 +13,17 @@ const FEW_DEVICES: usize = 3;
 pub(super) struct Layout {
     pub mode: SplitMode,
     pub devices: Vec<usize>,
+    /// Whether the experts in main memory are a share of every layer, or else whole layers'.
+    pub spreads_experts: bool,
+}
+
+/// What a strategy may move to main memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Offload {
+    Nothing,
+    Experts,
+    /// Whole layers, when all the experts are there already.
+    Layers,
 }
 
 /// A choice but for its shares, such as `tensor` mode on cards 0 and 1, narrowed to `q6_k` and `q4_k`.
@@ -21,8 +32,7 @@ pub(super) struct Strategy {
     pub layout: Layout,
     /// One for each of the layout's devices.
     pub conversions: Vec<Conversion>,
-    /// Whether layers may go to the CPU.
-    pub offloads: bool,
+    pub offload: Offload,
 }
 
 /// What a strategy leaves open.
@@ -30,7 +40,8 @@ pub(super) struct Strategy {
 pub(super) struct Point {
     /// One for each of the layout's devices, above zero: its layers in `layer` mode, or else its part of the grid.
     pub units: Vec<usize>,
-    pub host_layers: usize,
+    /// How many layers have lost what the strategy offloads.
+    pub offloaded: usize,
 }
 
 pub(super) struct Space<'a> {
@@ -73,9 +84,43 @@ impl<'a> Space<'a> {
                 None if self.repeats_a_device() => vec![SplitMode::Tensor],
                 None => vec![SplitMode::Tensor, SplitMode::Layer, SplitMode::Row],
             };
-            modes.into_iter().map(move |mode| Layout { mode, devices: devices.clone() })
+            modes.into_iter().map(move |mode| Layout {
+                mode,
+                devices: devices.clone(),
+                spreads_experts: false,
+            })
         });
         layouts.collect()
+    }
+
+    /// What a point has in main memory.
+    pub fn on_host(&self, offload: Offload, offloaded: usize) -> OnHost {
+        let pinned = self.problem.options.host_experts;
+        match offload {
+            Offload::Nothing => OnHost { layers: 0, experts: pinned.unwrap_or(0) },
+            Offload::Experts => OnHost { layers: 0, experts: offloaded },
+            Offload::Layers => {
+                let experts = pinned.unwrap_or(if self.has_experts() { self.layers } else { 0 });
+                OnHost { layers: offloaded, experts: experts.saturating_sub(offloaded) }
+            }
+        }
+    }
+
+    pub fn has_experts(&self) -> bool {
+        self.problem.members.iter().any(|member| member.workload.settled.is_none() && member.has_experts())
+    }
+
+    /// A layout in each way that the pins allow of having experts in main memory.
+    fn spreadings(&self, layout: &Layout, offload: Offload) -> Vec<Layout> {
+        let (options, host) = (self.problem.options, self.problem.rig.machine.host.0);
+        let has_some =
+            offload == Offload::Experts || (offload == Offload::Nothing && options.host_experts > Some(0));
+        let ways = match options.spreads_experts {
+            _ if !has_some || !self.has_experts() || layout.devices.contains(&host) => vec![false],
+            Some(way) => vec![way],
+            None => vec![false, true],
+        };
+        ways.into_iter().map(|spreads_experts| Layout { spreads_experts, ..layout.clone() }).collect()
     }
 
     fn subsets(&self) -> Vec<Vec<usize>> {
@@ -131,11 +176,12 @@ impl<'a> Space<'a> {
     }
 
     /// Each layout with each way of giving its devices conversions from `allowed`, which has the most bits first.
-    pub fn strategies(&self, layouts: &[Layout], allowed: &[Conversion], offloads: bool) -> Vec<Strategy> {
-        let strategies = layouts.iter().flat_map(|layout| {
-            let combinations = self.combinations(&layout.devices, allowed).into_iter();
-            combinations.map(move |conversions| Strategy { layout: layout.clone(), conversions, offloads })
-        });
+    pub fn strategies(&self, layouts: &[Layout], allowed: &[Conversion], offload: Offload) -> Vec<Strategy> {
+        let strategies =
+            layouts.iter().flat_map(|layout| self.spreadings(layout, offload)).flat_map(|layout| {
+                let combinations = self.combinations(&layout.devices, allowed).into_iter();
+                combinations.map(move |conversions| Strategy { layout: layout.clone(), conversions, offload })
+            });
         strategies.collect()
     }
 
@@ -178,8 +224,9 @@ impl<'a> Space<'a> {
     }
 
     /// The point nearest to `shares`, which add up to 1.
-    pub fn nearest(&self, layout: &Layout, shares: &[f64], host_layers: usize) -> Point {
-        let total = match layout.mode {
+    pub fn nearest(&self, strategy: &Strategy, shares: &[f64], offloaded: usize) -> Point {
+        let host_layers = self.on_host(strategy.offload, offloaded).layers;
+        let total = match strategy.layout.mode {
             SplitMode::None => 1,
             SplitMode::Layer => (self.layers - host_layers).max(shares.len()),
             SplitMode::Row | SplitMode::Tensor => GRID,
@@ -192,7 +239,7 @@ impl<'a> Space<'a> {
             let end = nearest.clamp(start + 1, total - later);
             end - std::mem::replace(&mut start, end)
         });
-        Point { units: units.collect(), host_layers }
+        Point { units: units.collect(), offloaded }
     }
 
     /// The points that moving `step` units or layers from one holder to another leads to.
@@ -200,26 +247,27 @@ impl<'a> Space<'a> {
         let count = point.units.len();
         let free = if self.pinned_shares(&strategy.layout).is_some() { 0..0 } else { 0..count };
         let givers = || free.clone().filter(|&at| point.units[at] > step);
-        let moved = |from: Option<usize>, to: Option<usize>, host_layers| {
+        let moved = |from: Option<usize>, to: Option<usize>, offloaded| {
             let mut units = point.units.clone();
             from.into_iter().for_each(|at| units[at] -= step);
             to.into_iter().for_each(|at| units[at] += step);
-            Point { units, host_layers }
+            Point { units, offloaded }
         };
         let pairs =
             givers().flat_map(|from| free.clone().filter(move |&to| to != from).map(move |to| (from, to)));
         let mut points: Vec<_> =
-            pairs.map(|(from, to)| moved(Some(from), Some(to), point.host_layers)).collect();
-        if !strategy.offloads {
+            pairs.map(|(from, to)| moved(Some(from), Some(to), point.offloaded)).collect();
+        if strategy.offload == Offload::Nothing {
             return points;
         }
-        let fewer = point.host_layers.checked_sub(step);
-        let more = Some(point.host_layers + step).filter(|&more| more <= self.layers);
-        if strategy.layout.mode == SplitMode::Layer && !free.is_empty() {
+        let fewer = point.offloaded.checked_sub(step);
+        let more = Some(point.offloaded + step).filter(|&more| more <= self.layers);
+        if strategy.layout.mode == SplitMode::Layer && strategy.offload == Offload::Layers && !free.is_empty()
+        {
             points.extend(free.clone().filter_map(|to| Some(moved(None, Some(to), fewer?))));
             points.extend(givers().filter_map(|from| Some(moved(Some(from), None, more?))));
         } else {
-            points.extend(fewer.into_iter().chain(more).map(|host_layers| moved(None, None, host_layers)));
+            points.extend(fewer.into_iter().chain(more).map(|offloaded| moved(None, None, offloaded)));
         }
         points
     }
@@ -238,7 +286,8 @@ impl<'a> Space<'a> {
                 if is_pinned { self.problem.options.shares[device] } else { point.units[at] as f64 };
             conversions[device] = strategy.conversions[at];
         }
-        Choice { mode: layout.mode, shares, conversions, host_layers: point.host_layers }
+        let on_host = self.on_host(strategy.offload, point.offloaded);
+        Choice { mode: layout.mode, shares, conversions, on_host, spreads_experts: layout.spreads_experts }
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::Rig;
 use crate::graph::Cost;
-use crate::sched::{Attention, Fused, HeadWrite, Home, Kernel, Operand, Task};
+use crate::sched::{Attention, Experts, Fused, HeadWrite, Home, Kernel, Operand, Task};
 use crate::{DType, DeviceInfo, Role, Schedule, TensorSpec};
 
 /// Up to this many tokens, a card's matmul doesn't use its tensor cores.
@@ -40,8 +40,12 @@ impl<'a> Work<'a> {
 
     /// The seconds for which a task keeps its device busy.
     pub fn seconds(&self, task: &Task, device: usize) -> f64 {
-        let reading = self.bytes(task) / self.rig.bandwidth(device);
-        reading.max(self.arithmetic_seconds(task, &self.rig.profiles[device].info))
+        let info = &self.rig.profiles[device].info;
+        let (bytes, arithmetic) = match Experts::of(task) {
+            Some(experts) => experts_work(&experts, info),
+            None => (self.bytes(task), self.arithmetic_seconds(task, info)),
+        };
+        arithmetic.max(bytes / self.rig.bandwidth(device))
     }
 
     fn arithmetic_seconds(&self, task: &Task, info: &DeviceInfo) -> f64 {
@@ -75,11 +79,7 @@ impl<'a> Work<'a> {
         let inputs = task.sources.iter().filter(|source| !self.is_matrix[source.buffer.0]);
         let tokens = inputs.filter(|source| source.shape[0] == first.shape[0]).map(Operand::rows).max();
         let Some(tokens) = tokens.filter(|&tokens| tokens > 1) else { return 0.0 };
-        let per_weight = |dtype| match info.multiprocessors.filter(|_| tokens <= SMALL_BATCH) {
-            Some(multiprocessors) => instructions(dtype, tokens) / (ISSUE_RATE * f64::from(multiprocessors)),
-            None => tokens as f64 / product_rate(info, dtype),
-        };
-        matrices().map(|matrix| elements(matrix) * per_weight(matrix.dtype)).sum()
+        matrices().map(|matrix| elements(matrix) * weight_seconds(info, matrix.dtype, tokens)).sum()
     }
 
     /// The bytes that a task reads and writes. Of a table or a cache it touches only some rows.
@@ -136,6 +136,33 @@ impl<'a> Work<'a> {
         let held = if form.ring.is_some() { keys } else { keys.min(rows as f64) };
         [held, held.min(form.most_keys(rows) as f64)]
     }
+}
+
+/// The time of one weight's products with `tokens` vectors.
+fn weight_seconds(info: &DeviceInfo, dtype: DType, tokens: usize) -> f64 {
+    match info.multiprocessors.filter(|_| tokens <= SMALL_BATCH) {
+        Some(multiprocessors) => instructions(dtype, tokens) / (ISSUE_RATE * f64::from(multiprocessors)),
+        None => tokens as f64 / product_rate(info, dtype),
+    }
+}
+
+/// The bytes of a task on experts, and the seconds of its arithmetic, if tokens choose at random.
+fn experts_work(experts: &Experts, info: &DeviceInfo) -> (f64, f64) {
+    let ([chosen, tokens, ..], held) = (experts.indices.shape, experts.bank.w.shape[2] as f64);
+    let (picks, all) = ((chosen * tokens) as f64, experts.all as f64);
+    // Where whole experts are dealt out, all wait for the device that got more of the picks than its share. For two
+    // devices that is 0.8 standard deviations more.
+    let share = held / all;
+    let own_picks = picks * share + 0.8 * (picks * share * (1.0 - share)).sqrt();
+    let distinct = all * (1.0 - (1.0 - chosen as f64 / all).max(0.0).powf(tokens as f64));
+    let read = (distinct * own_picks / picks).min(held) / held;
+    let vectors = (picks / distinct).round() as usize;
+
+    let banks = || [experts.bank].into_iter().chain(experts.up.map(|(up, _)| up)).map(|bank| bank.w);
+    let vectors_bytes: f64 = [experts.x, experts.out].iter().chain(&experts.addends).map(bytes).sum();
+    let arithmetic = banks().map(|w| elements(&w) * weight_seconds(info, w.dtype, vectors.max(1)));
+    let arithmetic = if tokens > 1 { read * arithmetic.sum::<f64>() } else { 0.0 };
+    (read * banks().map(|w| bytes(&w)).sum::<f64>() + vectors_bytes, arithmetic)
 }
 
 fn cost(task: &Task) -> Cost {

@@ -1,11 +1,19 @@
-//! Chooses the device that computes each node. Weights stay where they are; activations travel.
+//! Chooses the device that computes each node. Activations travel, and weights stay where they are, but for
+//! [`Uploads`].
 
+use super::Machine;
+use super::experts::Uploads;
 use crate::graph::Op;
 use crate::{BufferType, DeviceId, Graph, NodeId};
 
 /// The device of each node. Entries for nodes that compute nothing mean nothing.
-pub(super) fn assign_devices(graph: &Graph, live: &[bool], host: DeviceId) -> Vec<DeviceId> {
-    let mut pass = Assignment { graph, host, devices: vec![None; graph.nodes.len()] };
+pub(super) fn assign_devices(
+    graph: &Graph,
+    live: &[bool],
+    machine: &Machine,
+    uploads: &Uploads,
+) -> Vec<DeviceId> {
+    let mut pass = Assignment { graph, machine, uploads, devices: vec![None; graph.nodes.len()] };
     let computing: Vec<_> = graph.ids().filter(|&id| live[id.0] && graph.at(id).computes()).collect();
     for &id in &computing {
         pass.devices[id.0] = pass.anchor(id).or_else(|| pass.newest_source(id));
@@ -41,7 +49,8 @@ enum Readers {
 
 struct Assignment<'a> {
     graph: &'a Graph,
-    host: DeviceId,
+    machine: &'a Machine,
+    uploads: &'a Uploads,
     devices: Vec<Option<DeviceId>>,
 }
 
@@ -50,7 +59,7 @@ impl Assignment<'_> {
     fn home(&self, id: NodeId) -> Option<DeviceId> {
         let storage = self.graph.storage(id);
         match self.graph.at(storage).buffer {
-            Some(BufferType::Host | BufferType::Mapped) => Some(self.host),
+            Some(BufferType::Host | BufferType::Mapped) => Some(self.machine.host),
             Some(BufferType::Device(device)) => Some(device),
             Some(BufferType::Mirrored(_) | BufferType::Split(_)) => None,
             None if self.graph.spec(storage).is_some() => Some(DeviceId(0)),
@@ -69,10 +78,14 @@ impl Assignment<'_> {
         let reads_matrix = node.op().is_some_and(Op::has_weight);
         let matrix = node.sources.first().filter(|&&source| reads_matrix && self.is_stored(source));
         let is_placed = node.buffer.is_some() || node.binding.is_some() || node.destination.is_some();
-        matrix
-            .copied()
-            .or(node.state())
-            .and_then(|large| self.home(large))
+        // Experts that travel go to the card that the node is pinned to, or else to where its vectors are.
+        let uploader = matrix.filter(|&&matrix| self.uploads.has(self.graph, matrix)).and_then(|&matrix| {
+            let card = self.home(if is_placed { id } else { node.sources[1] })?;
+            let is_host = |device| self.machine.target(device).is_host();
+            (self.home(matrix).is_some_and(is_host) && !is_host(card)).then_some(card)
+        });
+        uploader
+            .or_else(|| self.home(matrix.copied().or(node.state())?))
             .or_else(|| self.home(id).filter(|_| is_placed))
             .or_else(|| {
                 let homes = stored().filter_map(|source| {

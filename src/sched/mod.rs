@@ -4,6 +4,7 @@
 //! then runs the rest in order.
 
 mod assign;
+mod experts;
 mod forms;
 mod fuse;
 mod live;
@@ -23,6 +24,7 @@ mod verify;
 
 use std::collections::HashMap;
 
+pub(crate) use experts::expert_uses;
 pub(crate) use forms::*;
 pub(crate) use live::live_nodes;
 pub(crate) use machine::Machine;
@@ -47,10 +49,11 @@ pub(crate) fn schedule(
     graph.adopt(|name| by_name.get(name).copied())?;
     let graph = &graph;
     graph.nodes.iter().flat_map(|node| &node.buffer).try_for_each(|buffer| machine.check(buffer))?;
-    let rewritten = tensor::rewrite(graph)?;
+    let uploads = experts::Uploads::of(graph, machine, options.upload_experts);
+    let rewritten = tensor::rewrite(graph, machine, &uploads)?;
     let work = rewritten.as_ref().unwrap_or(graph);
     let live = live_nodes(work);
-    let devices = assign::assign_devices(work, &live, machine.host);
+    let devices = assign::assign_devices(work, &live, machine, &uploads);
     let mut schedule = lower::lower(graph, work, &live, &devices, machine, options.exchange)?;
     overlap::overlap_large_transfers(&mut schedule, machine);
     if options.fusion {

@@ -14,11 +14,14 @@ pub struct CompileOptions {
     pub graphs: bool,
     /// How cards exchange small results in `tensor` mode.
     pub exchange: Exchange,
+    /// For a long prompt, upload the experts that are in main memory and multiply on a card. That takes scratch for
+    /// one layer's. On by default.
+    pub upload_experts: bool,
 }
 
 impl Default for CompileOptions {
     fn default() -> Self {
-        Self { fusion: true, graphs: true, exchange: Exchange::Auto }
+        Self { fusion: true, graphs: true, exchange: Exchange::Auto, upload_experts: true }
     }
 }
 

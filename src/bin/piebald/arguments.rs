@@ -14,6 +14,8 @@ const SHORT_FLAGS: &[(&str, &str)] = &[
     ("-mg", "--main-gpu"),
     ("-dev", "--devices"),
     ("-md", "--spec-draft-model"),
+    ("-ncmoe", "--n-cpu-moe"),
+    ("-cmoe", "--cpu-moe"),
     ("-ctk", "--cache-type-k"),
     ("-ctv", "--cache-type-v"),
 ];

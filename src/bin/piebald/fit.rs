@@ -23,6 +23,15 @@ pub struct FitOptions {
     /// Give up as little quality as it takes to decode X tokens per second
     #[arg(long, value_name = "X", allow_negative_numbers = true, value_parser = values::positive)]
     target_tps: Option<f64>,
+    /// Keep the experts of N layers in main memory, also -ncmoe [default: as few as will fit]
+    #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = values::count_in(0..=usize::MAX >> 1))]
+    n_cpu_moe: Option<usize>,
+    /// Keep all experts there, also -cmoe
+    #[arg(long, conflicts_with = "n_cpu_moe")]
+    cpu_moe: bool,
+    /// Which experts those are
+    #[arg(long, value_name = "MODE", value_enum, ignore_case = true, default_value = "auto")]
+    cpu_moe_mode: ExpertMode,
     /// Widen FP8 matrices to bf16 if that fits
     #[arg(long)]
     upcast: bool,
@@ -34,15 +43,26 @@ pub struct FitOptions {
     pub no_reorder: bool,
 }
 
+#[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
+enum ExpertMode {
+    /// All those of the first layers
+    Layers,
+    /// A share of every layer's, so that the CPU works while the cards do
+    Shared,
+    /// Whichever is predicted to be faster
+    #[default]
+    Auto,
+}
+
 impl FitOptions {
     /// Stops the planner from converting anything of its own accord.
     pub fn keep_types(&mut self) {
         (self.allow_types, self.upcast) = (Some("none".into()), false);
     }
 
-    /// The same reserve, with nothing that changes a weight.
+    /// The same use of memory, with nothing that changes a weight.
     pub fn unconverted(&self) -> Self {
-        let mut plain = Self { reserve: self.reserve.clone(), ..Self::default() };
+        let mut plain = Self { target_tps: None, imatrix: None, ..self.clone() };
         plain.keep_types();
         plain
     }
@@ -50,6 +70,9 @@ impl FitOptions {
     /// Adds these options to the pins for `count` devices.
     pub fn steer(&self, options: &mut PlanOptions, count: usize) -> Result<()> {
         (options.target_tps, options.upcast) = (self.target_tps, self.upcast);
+        options.host_experts = self.n_cpu_moe.or(self.cpu_moe.then_some(usize::MAX));
+        options.spreads_experts =
+            (self.cpu_moe_mode != ExpertMode::Auto).then_some(self.cpu_moe_mode == ExpertMode::Shared);
         if let Some(list) = &self.reserve {
             let is_for_all = values::items(list).count() == 1;
             let list = if is_for_all { format!("{list},").repeat(count) } else { list.clone() };

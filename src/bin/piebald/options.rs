@@ -90,6 +90,9 @@ pub struct LoadOptions {
     /// Run each op as a kernel of its own
     #[arg(long)]
     pub no_fusion: bool,
+    /// Multiply by the experts in main memory on the CPU, however long the prompt
+    #[arg(long)]
+    pub no_op_offload: bool,
     /// How cards exchange small results in tensor mode: auto, kernel or copy
     #[arg(long, value_name = "WAY", default_value = "auto")]
     pub exchange: Exchange,
@@ -198,7 +201,7 @@ impl LoadOptions {
     fn compile_options(&self) -> CompileOptions {
         let mut compile = CompileOptions::default();
         (compile.fusion, compile.graphs) = (!self.no_fusion, !self.no_graphs);
-        compile.exchange = self.exchange;
+        (compile.exchange, compile.upload_experts) = (self.exchange, !self.no_op_offload);
         compile
     }
 

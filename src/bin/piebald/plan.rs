@@ -174,6 +174,8 @@ fn model_json(model: &ModelPlan) -> Value {
     object["tensor_split"] = options.shares.clone().into();
     object["slice_types"] = slice_types.collect();
     object["cpu_layers"] = options.host_layers.into();
+    object["n_cpu_moe"] = options.host_experts.into();
+    object["cpu_moe_mode"] = if options.expert_host.is_some() { "shared" } else { "layers" }.into();
     object["shared_tensors"] = model.shared_names().len().into();
     object
 }

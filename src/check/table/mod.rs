@@ -2,6 +2,7 @@
 
 mod attention;
 mod copies;
+mod experts;
 mod layers;
 mod matmul;
 mod recurrent;
@@ -53,12 +54,17 @@ const ROWS: &[Row] = &[
     ("concat", copies::concat),
     ("mul_mat", matmul::mul_mat),
     ("mul_mat_grouped", matmul::grouped),
+    ("top_k_indices", experts::top_k_indices),
+    ("route", experts::route),
+    ("mul_mat_id", experts::mul_mat_id),
+    ("mix_experts", experts::mix_experts),
     ("add_chain", layers::add_chain),
     ("norm_affine", layers::norm_affine),
     ("mul_mat_add", layers::mul_mat_add),
     ("mul_mat_glu", layers::mul_mat_glu),
     ("projections", layers::projections),
     ("feed_forward", layers::feed_forward),
+    ("expert_block", experts::expert_block),
     ("normed_rope", attention::normed_rope),
     ("rotated_cache", copies::rotated_cache),
     ("gated_attention", attention::gated_attention),

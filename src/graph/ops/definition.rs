@@ -51,7 +51,7 @@ pub(crate) enum Class {
     Elementwise,
     /// `[w, x, ..]`: element `i` of a row of the result is row `i` of a matrix of the weight `w`, times a row of `x`.
     /// So slices of `w`'s rows give columns of the result, and slices of its columns give partial sums. Further
-    /// sources may choose the matrices or rows, and every slice reads them whole. Without any, row `n` of the result
+    /// sources may choose the matrices or rows, and every slice reads them whole, but for a [bias](Op::has_bias). Without any, row `n` of the result
     /// is of row `n` of `x`.
     Product,
     /// `[table, indices]`: the result has rows of the weight `table`, and zeros for an index outside it. So slices

@@ -49,7 +49,7 @@ impl Graph {
         experts: NodeId,
         bias: Option<NodeId>,
     ) -> Result<NodeId> {
-        let form = MulMatId { first: 0, mixes: false, has_bias: bias.is_some() };
+        let form = MulMatId { first: 0, all: self.shape(w)?[2], mixes: false, has_bias: bias.is_some() };
         let sources: Vec<_> = [w, x, experts].into_iter().chain(bias).collect();
         self.add_op(Op::MulMatId(form), &sources, None)
     }
@@ -63,7 +63,7 @@ impl Graph {
         route: Route,
         bias: Option<NodeId>,
     ) -> Result<NodeId> {
-        let form = MulMatId { first: 0, mixes: true, has_bias: bias.is_some() };
+        let form = MulMatId { first: 0, all: self.shape(w)?[2], mixes: true, has_bias: bias.is_some() };
         let sources: Vec<_> = [w, x, route.experts, route.shares].into_iter().chain(bias).collect();
         self.add_op(Op::MulMatId(form), &sources, None)
     }
@@ -109,8 +109,35 @@ impl Definition for Routing {
 pub(crate) struct MulMatId {
     /// The index of the expert that `w` starts with. The bias has every expert's row in any case.
     pub first: usize,
+    /// How many experts there are, on all devices together.
+    pub all: usize,
     pub mixes: bool,
     pub has_bias: bool,
+}
+
+impl Op {
+    /// A product for the slice of its weight that starts at `start` along `axis`. Of the slices of columns only the
+    /// first adds the bias, and a slice of experts goes by their own indices.
+    pub fn on_slice(self, axis: usize, start: usize) -> Self {
+        match (self, axis) {
+            (Self::MulMatId(op), 0) => Self::MulMatId(MulMatId { has_bias: op.has_bias && start == 0, ..op }),
+            (Self::MulMatId(op), 2) => Self::MulMatId(MulMatId { first: op.first + start, ..op }),
+            _ => self,
+        }
+    }
+
+    /// Whether its last source is a bias, whose columns go with the rows of its weight.
+    pub fn has_bias(self) -> bool {
+        matches!(self, Self::MulMatId(op) if op.has_bias)
+    }
+
+    /// The sources after the second that it reads, of those of the op that it is [a slice](Self::on_slice) of.
+    pub fn further<T>(self, sources: &[T]) -> &[T] {
+        match self {
+            Self::MulMatId(op) => &sources[2..3 + usize::from(op.mixes) + usize::from(op.has_bias)],
+            _ => &sources[2..],
+        }
+    }
 }
 
 impl Definition for MulMatId {
@@ -136,7 +163,7 @@ impl Definition for MulMatId {
         if self.has_bias {
             let bias = real(operands[operands.len() - 1])?;
             need(
-                bias == [w[1], bias[1]].into() && bias[1] >= self.first + w[2],
+                bias == [w[1], self.all].into(),
                 "the bias must have a row of the result's length for each expert",
             )?;
         }

@@ -39,6 +39,9 @@ struct Field {
 #[serde(deny_unknown_fields)]
 struct SavedSplit {
     by_columns: bool,
+    /// Absent unless it is true.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    by_matrices: bool,
     tensor_parallel: bool,
     /// Absent if there is one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -70,6 +73,7 @@ impl Field {
         let split = match &spec.buffer {
             Some(BufferType::Split(split)) => Some(SavedSplit {
                 by_columns: split.axis() == SplitAxis::Columns,
+                by_matrices: split.axis() == SplitAxis::Matrices,
                 tensor_parallel: split.is_tensor_parallel(),
                 sections: Some(split.sections()).filter(|&count| count > 1),
                 slices: split.slices().iter().map(SavedSlice::of).collect(),
@@ -120,7 +124,7 @@ impl Field {
         match (self.single_type(), &self.split) {
             (None, Some(split)) => {
                 let slices = split.slices.iter().map(|s| format!("{}..{} in {}", s.start, s.end, s.dtype));
-                let axis = if split.by_columns { "columns" } else { "rows" };
+                let axis = ["columns", "rows", "matrices"][split.axis().index()];
                 let sections =
                     split.sections.map_or_else(String::new, |count| format!(" of each of {count} sections"));
                 format!("{axis} {}{sections}", slices.collect::<Vec<_>>().join(" and "))
@@ -136,7 +140,11 @@ impl SavedSplit {
     }
 
     fn axis(&self) -> SplitAxis {
-        if self.by_columns { SplitAxis::Columns } else { SplitAxis::Rows }
+        match (self.by_columns, self.by_matrices) {
+            (true, _) => SplitAxis::Columns,
+            (false, true) => SplitAxis::Matrices,
+            (false, false) => SplitAxis::Rows,
+        }
     }
 }
 

@@ -14,6 +14,8 @@ pub(crate) struct Experts {
     /// of `x` and its share don't matter.
     pub indices: Operand,
     pub first: usize,
+    /// How many experts there are, on all devices together.
+    pub all: usize,
     pub bank: Bank,
     /// With it, `bank` is the gate. The two have one shape, and any two types. It never goes with `shares`.
     pub up: Option<(Bank, GluOp)>,
@@ -59,6 +61,7 @@ impl Experts {
             x,
             indices,
             first: op.first,
+            all: op.all,
             bank,
             up,
             shares,
@@ -68,8 +71,12 @@ impl Experts {
     }
 
     pub fn task(&self) -> Task {
-        let op =
-            MulMatId { first: self.first, mixes: self.shares.is_some(), has_bias: self.bank.bias.is_some() };
+        let op = MulMatId {
+            first: self.first,
+            all: self.all,
+            mixes: self.shares.is_some(),
+            has_bias: self.bank.bias.is_some(),
+        };
         let form = ExpertsForm { op, glu: self.up.map(|(up, glu)| (glu, up.bias.is_some())) };
         let mut sources = vec![self.bank.w, self.x, self.indices];
         sources.extend(self.shares.into_iter().chain(self.bank.bias));

@@ -41,7 +41,10 @@ pub(super) fn mix_add(flow: &Flow, index: usize) -> Option<Proposal> {
     let candidates = [(a, b), (b, a)].into_iter().filter_map(|(mix, addend)| {
         let (at, producer) = flow.producer(&mix, index)?;
         let experts = Experts::of(producer).filter(|experts| experts.shares.is_some())?;
-        (mix.shape == out.shape && addend.shape == out.shape).then_some((at, experts, addend))
+        // A card mustn't put off its own experts until the CPU's result has arrived.
+        let is_sent = |step: usize| flow.steps[step].is_some() && flow.task(step).is_none();
+        let arrives = flow.users[addend.buffer.0].iter().any(|&step| step > at && is_sent(step));
+        (mix.shape == out.shape && addend.shape == out.shape && !arrives).then_some((at, experts, addend))
     });
     // Of two mixes, the older one is the residual.
     let (at, mut experts, addend) = candidates.max_by_key(|(at, ..)| *at)?;

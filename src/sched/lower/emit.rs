@@ -1,6 +1,6 @@
 //! Appends steps to a schedule, adding the casts, transfers and CPU fallbacks that a task needs.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 
 use super::value::{Value, plain_bytes};
 use crate::graph::{Layout, Op};
@@ -8,6 +8,10 @@ use crate::sched::{
     Action, Buffer, BufferId, Bytes, Home, Kernel, Lane, Machine, Operand, Schedule, Step, Task,
 };
 use crate::{BinaryOp, DType, DeviceId, Error, NodeId, Result, Shape};
+
+/// A card takes uploaded experts in this many buffers in turn: one each for gate, up and down. A layer's then arrive
+/// while the layer before is still at work.
+const LANDINGS: usize = 3;
 
 pub(super) struct Emitter<'a> {
     pub machine: &'a Machine,
@@ -18,11 +22,23 @@ pub(super) struct Emitter<'a> {
     versions: Vec<usize>,
     /// Contiguous copies, by source, its version, and the copy's device and type.
     copies: HashMap<(Value, usize, DeviceId, DType), Value>,
+    /// By card: the buffers for uploaded experts, the next to be used first.
+    landings: HashMap<DeviceId, VecDeque<Landing>>,
 }
+
+/// A buffer, with the source and version of what it holds.
+type Landing = (BufferId, (Value, usize));
 
 impl<'a> Emitter<'a> {
     pub fn new(machine: &'a Machine, schedule: Schedule) -> Self {
-        Self { machine, schedule, nodes: Vec::new(), versions: Vec::new(), copies: HashMap::new() }
+        Self {
+            machine,
+            schedule,
+            nodes: Vec::new(),
+            versions: Vec::new(),
+            copies: HashMap::new(),
+            landings: HashMap::new(),
+        }
     }
 
     pub fn buffer(&mut self, device: DeviceId, home: Home, bytes: usize) -> BufferId {
@@ -53,7 +69,11 @@ impl<'a> Emitter<'a> {
     }
 
     pub fn push(&mut self, device: DeviceId, action: Action) {
-        let step = Step::new(Lane::compute(device), action, &self.nodes);
+        self.push_on(Lane::compute(device), action);
+    }
+
+    fn push_on(&mut self, lane: Lane, action: Action) {
+        let step = Step::new(lane, action, &self.nodes);
         step.accesses()
             .iter()
             .for_each(|(bytes, writes)| self.versions[bytes.buffer.0] += usize::from(*writes));
@@ -63,6 +83,31 @@ impl<'a> Emitter<'a> {
     /// Queues on `device` a copy of raw bytes.
     pub fn transfer(&mut self, device: DeviceId, to: Bytes, from: Bytes) {
         self.push(device, Action::Transfer { to, from });
+    }
+
+    /// Brings experts from main memory to a card, beside its kernels. Any others stay as they are.
+    pub fn upload(&mut self, experts: Value, card: DeviceId) -> Value {
+        let is_host = |device| self.machine.target(device).is_host();
+        let Some(from) =
+            experts.operand().filter(|_| is_host(experts.device) && !is_host(card) && experts.is_portable())
+        else {
+            return experts;
+        };
+        let mut landings = self.landings.remove(&card).unwrap_or_default();
+        let contents = (experts, self.versions[experts.buffer.0]);
+        let buffer = landings.iter().find(|(_, held)| *held == contents).map(|(buffer, _)| *buffer);
+        let buffer = buffer.unwrap_or_else(|| {
+            let oldest = if landings.len() == LANDINGS { landings.pop_front() } else { None };
+            let buffer = oldest.map_or_else(|| self.buffer(card, Home::Scratch, 0), |(buffer, _)| buffer);
+            landings.push_back((buffer, contents));
+            let bytes = &mut self.schedule.buffers[buffer.0].bytes;
+            *bytes = from.extent.max(*bytes);
+            let to = Bytes { buffer, range: 0..from.extent };
+            self.push_on(Lane::side(card), Action::Transfer { to, from: (&from).into() });
+            buffer
+        });
+        self.landings.insert(card, landings);
+        Value::new(card, buffer, experts.dtype, experts.shape())
     }
 
     /// The same values in a view that kernels can address, which may mean decoding all that is behind it.

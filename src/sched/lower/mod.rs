@@ -83,8 +83,10 @@ impl Lowering<'_> {
             }
             Class::Product => match self.slices(first, device)? {
                 Some(slices) if slices.axis == 1 => return self.lower_row_matmuls(&[(id, op)], device),
-                Some(slices) => return self.lower_column_matmul(id, op, &slices, device),
-                None => self.warn_if_gathered(first, device)?,
+                Some(slices) if slices.axis == 0 || matches!(op, Op::MulMatId(_)) => {
+                    return self.lower_summed_matmul(id, op, &slices, device);
+                }
+                _ => self.warn_if_gathered(first, device)?,
             },
             Class::Gather(table) => {
                 if let Some(slices) = self.slices(first, device)?.filter(|_| !node.dtype.is_integer()) {
@@ -93,7 +95,10 @@ impl Lowering<'_> {
             }
             Class::Elementwise | Class::General => {}
         }
-        let sources = self.read_all(&node.sources, device)?;
+        let mut sources = self.read_all(&node.sources, device)?;
+        if matches!(op, Op::MulMatId(_)) {
+            sources[0] = self.out.upload(sources[0], device);
+        }
         self.produce(id, device, |pass, to| pass.out.compute(op, &sources, to))
     }
 

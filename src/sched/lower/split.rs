@@ -63,13 +63,16 @@ impl Lowering<'_> {
         // By device.
         let mut work: Vec<Vec<Share>> = vec![Vec::new(); self.out.machine.devices.len()];
         for &(id, op) in group {
-            let further = self.read_all(&self.graph.at(id).sources[2..], main)?;
             let result = self.result_on(id, main)?;
             results.push((id, result));
             for (rows, w) in
                 self.slices(self.graph.at(id).sources[0], main)?.into_iter().flat_map(|slices| slices.pieces)
             {
-                let sources = [&[w, x], &further[..]].concat();
+                let mut sources =
+                    [vec![w, x], self.read_all(&self.graph.at(id).sources[2..], w.device)?].concat();
+                if let Some(bias) = sources.last_mut().filter(|_| op.has_bias()) {
+                    *bias = bias.narrow(0, rows.clone());
+                }
                 work[w.device.0].push(Share { id, op, sources, to: result.narrow(0, rows) });
             }
         }
@@ -113,16 +116,21 @@ impl Lowering<'_> {
         })
     }
 
-    pub(super) fn lower_column_matmul(
+    /// A product whose weight is cut by columns, or between its experts.
+    pub(super) fn lower_summed_matmul(
         &mut self,
         id: NodeId,
         op: Op,
         slices: &Slices,
         main: DeviceId,
     ) -> Result<()> {
-        let others = self.read_all(&self.graph.at(id).sources[1..], main)?;
-        self.sum_over_slices(id, slices, main, |pass, columns, w, to| {
-            pass.out.compute(op, &[&[w, others[0].narrow(0, columns)], &others[1..]].concat(), to)
+        let sources = &self.graph.at(id).sources;
+        let x = self.read(sources[1], main)?;
+        self.sum_over_slices(id, slices, main, |pass, range, w, to| {
+            let op = op.on_slice(slices.axis, range.start);
+            let x = if slices.axis == 0 { x.narrow(0, range) } else { x };
+            let further = pass.read_all(op.further(sources), w.device)?;
+            pass.out.compute(op, &[vec![w, x], further].concat(), to)
         })
     }
 

@@ -1,5 +1,6 @@
 //! Decides where each stored tensor lives and in which types, from the graph and the user's options.
 
+mod experts;
 mod options;
 mod report;
 mod shares;
@@ -10,6 +11,7 @@ use std::ops::Range;
 pub use options::{PlaceOptions, SplitMode};
 pub use report::{DeviceLoad, Placement};
 
+use super::experts::{ExpertUse, expert_uses};
 use super::tensor::{Pair, Segment, find_pairs};
 use crate::{BufferType, DType, DeviceId, Graph, Result, Role, Slice, Split, SplitAxis, TensorSpec};
 
@@ -27,12 +29,20 @@ const UNEVEN_HEADS: f64 = 0.005;
 pub fn place(graph: &Graph, options: &PlaceOptions) -> Result<Placement> {
     options.check()?;
     let mut placer = Placer::new(graph, options);
-    if placer.mode == SplitMode::Tensor {
+    let cuts_all = placer.mode == SplitMode::Tensor;
+    if cuts_all || placer.host_share() > 0.0 {
         let is_free = |tensor: usize| {
-            graph.tensors[tensor].buffer.is_none() && !placer.is_on_host(&graph.tensors[tensor])
+            let is_cut = cuts_all || placer.experts[tensor].is_some();
+            is_cut && graph.tensors[tensor].buffer.is_none() && !placer.is_on_host(tensor)
         };
-        let mut dealt = vec![Dealt::default(); options.devices.len()];
-        find_pairs(graph, is_free).iter().for_each(|pair| placer.cut_pair(pair, &mut dealt));
+        let count = options.devices.len();
+        let (mut dealt, mut owed) = (vec![Dealt::default(); count], vec![0.0; count + 1]);
+        for pair in find_pairs(graph, is_free) {
+            match placer.experts[pair.segments[0].tensor] {
+                Some(_) => placer.cut_experts(&pair, &mut owed),
+                None => placer.cut_pair(&pair, &mut dealt),
+            }
+        }
     }
     for index in 0..placer.specs.len() {
         if placer.specs[index].buffer.is_none() {
@@ -61,6 +71,10 @@ struct Placer<'a> {
     specs: Vec<TensorSpec>,
     /// The layers that aren't on the host, in order.
     layers: Vec<usize>,
+    /// In `layer` mode, for each of those: the position of its device.
+    layer_holders: Vec<usize>,
+    /// By tensor.
+    experts: Vec<Option<ExpertUse>>,
     /// By the type asked for, the row length and the type used instead: the tensors concerned.
     fallbacks: BTreeMap<(DType, usize, DType), BTreeSet<usize>>,
     /// Types that were asked for, with source types that have fewer bits.
@@ -78,17 +92,51 @@ impl<'a> Placer<'a> {
         };
         let active: Vec<_> = (0..count).filter(|&at| shares[at] > 0.0).collect();
         let layers: BTreeSet<_> = graph.tensors.iter().filter_map(|spec| spec.layer).collect();
-        Self {
+        let mut placer = Self {
             options,
             mode: if active.len() > 1 { options.mode } else { SplitMode::None },
             main: if active.contains(&options.main) { options.main } else { active[0] },
             shares,
             specs: graph.tensors.clone(),
             layers: layers.into_iter().skip(options.host_layers).collect(),
+            layer_holders: Vec::new(),
+            experts: expert_uses(graph),
             fallbacks: BTreeMap::new(),
             widenings: BTreeSet::new(),
             unpaired: 0,
+        };
+        if placer.mode == SplitMode::Layer {
+            placer.layer_holders = shares::deal(&placer.layer_sizes(), &placer.shares);
         }
+        placer
+    }
+
+    /// Each layer counts as 1, less what it has in main memory.
+    fn layer_sizes(&self) -> Vec<f64> {
+        let mut sums = vec![[0.0; 2]; self.layers.len()];
+        for (tensor, spec) in self.specs.iter().enumerate().filter(|(_, spec)| spec.role == Role::Matrix) {
+            let Some(position) = self.layer_position(tensor) else { continue };
+            sums[position][usize::from(self.is_host_expert(tensor))] += spec.shape.elements() as f64;
+        }
+        sums.into_iter().map(|[own, gone]| if gone > 0.0 { own / (own + gone) } else { 1.0 }).collect()
+    }
+
+    fn layer_position(&self, tensor: usize) -> Option<usize> {
+        self.layers.binary_search(&self.specs[tensor].layer?).ok()
+    }
+
+    /// In `layer` mode: the position of the device that has a tensor's layer.
+    fn layer_holder(&self, tensor: usize) -> Option<usize> {
+        self.layer_holders.get(self.layer_position(tensor)?).copied()
+    }
+
+    /// A holder's position among the options' devices. The one after them is the CPU with its share of the experts.
+    fn listed(&self, at: usize) -> Option<usize> {
+        (at < self.shares.len()).then_some(at)
+    }
+
+    fn device(&self, at: usize) -> DeviceId {
+        self.options.devices.get(at).copied().or(self.options.expert_host).unwrap_or_default()
     }
 
     /// The positions of the devices that have a share.
@@ -96,8 +144,12 @@ impl<'a> Placer<'a> {
         (0..self.shares.len()).filter(|&at| self.shares[at] > 0.0)
     }
 
-    fn is_on_host(&self, spec: &TensorSpec) -> bool {
-        spec.layer.is_some_and(|layer| self.layers.binary_search(&layer).is_err())
+    fn is_in_host_layer(&self, tensor: usize) -> bool {
+        self.specs[tensor].layer.is_some() && self.layer_position(tensor).is_none()
+    }
+
+    fn is_on_host(&self, tensor: usize) -> bool {
+        self.is_in_host_layer(tensor) || self.is_host_expert(tensor)
     }
 
     /// The type wanted for a tensor on the device at position `at`, or on the host.
@@ -132,9 +184,13 @@ impl<'a> Placer<'a> {
     }
 
     fn mirror(&mut self, tensor: usize) {
-        let others = self.active().filter(|&at| at != self.main);
-        let mirrors: Vec<DeviceId> =
-            [self.main].into_iter().chain(others).map(|at| self.options.devices[at]).collect();
+        self.mirror_on(tensor, self.active().collect());
+    }
+
+    /// The main device comes first.
+    fn mirror_on(&mut self, tensor: usize, mut holders: Vec<usize>) {
+        holders.sort_by_key(|&at| at != self.main);
+        let mirrors = holders.into_iter().map(|at| self.device(at)).collect();
         self.specs[tensor].buffer = Some(BufferType::Mirrored(mirrors));
     }
 
@@ -149,7 +205,7 @@ impl<'a> Placer<'a> {
         let slices = ranges.enumerate().filter(|(_, range)| !range.is_empty()).map(|(at, range)| {
             let row_len =
                 if axis == SplitAxis::Columns { range.len() * sections } else { self.specs[tensor].shape[0] };
-            Slice::new(self.options.devices[at], range, self.stored_type(tensor, Some(at), row_len))
+            Slice::new(self.device(at), range, self.stored_type(tensor, self.listed(at), row_len))
         });
         slices.collect()
     }
@@ -159,14 +215,9 @@ impl<'a> Placer<'a> {
         let is_matrix = !matches!(spec.role, Role::Weight | Role::State) && spec.shape.elements() > 0;
         let (first, last) = (self.active().next(), self.active().next_back());
         match (self.mode, spec.role, spec.layer) {
-            _ if self.is_on_host(spec) => self.put_whole(tensor, None),
-            (SplitMode::Layer, _, Some(layer)) => {
-                let position = self.layers.partition_point(|&other| other < layer);
-                let at = shares::cut(self.layers.len(), 1, &self.shares)
-                    .iter()
-                    .position(|own| own.contains(&position));
-                self.put_whole(tensor, at);
-            }
+            _ if self.is_on_host(tensor) => self.put_whole(tensor, None),
+            _ if self.experts[tensor].is_some_and(|own| own.is_bias) => self.mirror_bias(tensor),
+            (SplitMode::Layer, _, Some(_)) => self.put_whole(tensor, self.layer_holder(tensor)),
             (SplitMode::Layer, Role::Weight, None) | (SplitMode::Tensor, Role::Weight, _) => {
                 self.mirror(tensor)
             }
@@ -195,14 +246,18 @@ impl<'a> Placer<'a> {
         self.specs[tensor].buffer = Some(BufferType::Split(split));
     }
 
-    /// Cuts the tensors of a pair alike.
-    fn cut_pair(&mut self, pair: &Pair, dealt: &mut [Dealt]) {
+    /// The elements of a pair's matrices.
+    fn elements(&self, pair: &Pair) -> f64 {
         let matrices = pair.segments.iter().filter(|segment| self.specs[segment.tensor].role == Role::Matrix);
         let elements = matrices.map(|segment| {
             self.specs[segment.tensor].shape.with(segment.axis.index(), segment.range.len()).elements() as f64
         });
-        let elements: f64 = elements.sum();
-        let columns = &pair.segments[0];
+        elements.sum()
+    }
+
+    /// Cuts the tensors of a pair alike.
+    fn cut_pair(&mut self, pair: &Pair, dealt: &mut [Dealt]) {
+        let (elements, columns) = (self.elements(pair), &pair.segments[0]);
         let unit = columns.range.len() / pair.units;
         let block = self.active().map(|at| {
             self.wanted_type(columns.tensor, Some(at))
@@ -233,7 +288,11 @@ impl<'a> Placer<'a> {
             dealt.has += gets;
             dealt.missed += if unit == 1 { 0.0 } else { share * elements - gets };
         }
+        self.cut_segments(pair, &units);
+    }
 
+    /// Gives each holder its range of a pair's `units`.
+    fn cut_segments(&mut self, pair: &Pair, units: &[Range<usize>]) {
         let mut by_tensor: BTreeMap<usize, Vec<&Segment>> = BTreeMap::new();
         pair.segments.iter().for_each(|segment| by_tensor.entry(segment.tensor).or_default().push(segment));
         for (tensor, mut segments) in by_tensor {
@@ -273,9 +332,9 @@ impl<'a> Placer<'a> {
                 self.unpaired
             )
         });
-        let on_host = self.specs.iter().any(|spec| self.is_on_host(spec));
+        let on_host = (0..self.specs.len()).any(|tensor| self.is_in_host_layer(tensor));
         let on_host =
             on_host.then(|| format!("the first {} layers run on the CPU", self.options.host_layers));
-        fallbacks.chain(widenings).chain(unpaired).chain(on_host).collect()
+        fallbacks.chain(widenings).chain(unpaired).chain(on_host).chain(self.experts_warning()).collect()
     }
 }

@@ -72,6 +72,11 @@ pub struct PlaceOptions {
     pub main: usize,
     /// How many of the first layers stay in main memory and run on the CPU.
     pub host_layers: usize,
+    /// How many of the next layers have their experts there, and all else on the devices.
+    pub host_experts: usize,
+    /// The [CPU](crate::Context::host), if it is to take those as a share of every layer's experts instead, and so
+    /// work while the devices do. It must not have a share of its own.
+    pub expert_host: Option<DeviceId>,
 }
 
 impl PlaceOptions {
@@ -103,6 +108,11 @@ impl PlaceOptions {
                 "the shares {:?} must be finite, none negative and one above zero",
                 self.shares
             ));
+        }
+        let has_share =
+            |host| (0..count).any(|at| self.devices[at] == host && self.shares.get(at) != Some(&0.0));
+        if let Some(host) = self.expert_host.filter(|&host| has_share(host)) {
+            return invalid(format!("{host} has a share of the model, so it can't take experts beside that"));
         }
         if self.main >= count {
             return invalid(format!(

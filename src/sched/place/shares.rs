@@ -17,3 +17,19 @@ pub(super) fn cut(len: usize, grain: usize, shares: &[f64]) -> Vec<Range<usize>>
     });
     ranges.collect()
 }
+
+/// For each of some things in a row, of these sizes: the position of the share that its middle falls in.
+pub(super) fn deal(sizes: &[f64], shares: &[f64]) -> Vec<usize> {
+    let (len, total): (f64, f64) = (sizes.iter().sum(), shares.iter().sum());
+    let last = shares.iter().rposition(|&share| share > 0.0).unwrap_or(0);
+    let (mut start, mut at, mut covered) = (0.0, 0, shares[0]);
+    let holders = sizes.iter().map(|size| {
+        while at < last && (shares[at] == 0.0 || len * (covered / total) < start + size / 2.0) {
+            at += 1;
+            covered += shares[at];
+        }
+        start += size;
+        at
+    });
+    holders.collect()
+}

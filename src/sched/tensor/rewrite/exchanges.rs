@@ -2,7 +2,7 @@
 
 use super::Rewrite;
 use crate::graph::{Combine, Kind, Op};
-use crate::{DeviceId, NodeId, Result};
+use crate::{BufferType, DeviceId, NodeId, Result};
 
 impl Rewrite<'_> {
     /// Adds partial results on every device, in one order so that all get the same bits.
@@ -11,12 +11,23 @@ impl Rewrite<'_> {
         id: NodeId,
         partials: &[(DeviceId, NodeId)],
     ) -> Result<Vec<NodeId>> {
+        // The results of a guest, which has only experts, are added last on the first device that has any of its own.
+        let devices = if self.has_only_guests { vec![partials[0].0] } else { self.devices.clone() };
+        let is_guest = |device| !devices.contains(device);
+        let home =
+            partials.iter().map(|(device, _)| device).find(|device| !is_guest(device)).unwrap_or(&devices[0]);
         let mut parts = Vec::new();
-        for device in self.devices.clone() {
-            let mut own = partials.iter().filter(|partial| partial.0 == device).map(|partial| partial.1);
+        for &device in &devices {
+            let guests = partials.iter().filter(|(other, _)| device == *home && is_guest(other));
+            let mut own =
+                partials.iter().filter(|partial| partial.0 == device).chain(guests).map(|partial| partial.1);
             let Some(mut sum) = own.next() else { continue };
             for term in own {
                 sum = self.new.add(sum, term)?;
+                self.settle(sum, id, Some(device));
+            }
+            if self.new.at(sum).buffer != Some(BufferType::Device(device)) {
+                sum = self.new.contiguous(sum)?;
                 self.settle(sum, id, Some(device));
             }
             parts.push(sum);

@@ -1,31 +1,41 @@
 //! Rewrites a graph into one subgraph per device, over slices that are ordinary device tensors.
 //!
-//! A node is computed in one of three ways:
+//! A node is computed in one of four ways:
 //! - in pieces, each beside the slices that it reads;
+//! - as partial results, which are added up once something needs the whole;
 //! - on every device, if it follows a sum of partial results, so that the sum is the only exchange;
 //! - once, as it was written. If it reads a split tensor, that is `row` mode.
 //!
 //! Copies that nothing reads are dropped later, with the other dead nodes.
 
 mod exchanges;
+mod partials;
 mod pieces;
 
 use std::collections::HashMap;
 
+use self::partials::Partials;
 use self::pieces::Cut;
 use crate::graph::{Binding, Kind, Op, View};
+use crate::sched::{Machine, expert_uses, experts::Uploads};
 use crate::{BufferType, DeviceId, Graph, NodeId, Result, Shape, Split};
 
 /// `None` if no tensor asks for `tensor` mode.
-pub(in crate::sched) fn rewrite(old: &Graph) -> Result<Option<Graph>> {
-    let devices = participants(old);
-    if devices.is_empty() {
+pub(in crate::sched) fn rewrite(old: &Graph, machine: &Machine, uploads: &Uploads) -> Result<Option<Graph>> {
+    let Some(first) = old.tensors.iter().find_map(|spec| parallel_split(&spec.buffer)?.slices().first())
+    else {
         return Ok(None);
-    }
+    };
+    let devices = participants(old);
     let mut pass = Rewrite {
         old,
         new: Graph::new(),
-        devices,
+        machine,
+        uploads,
+        has_only_guests: devices.is_empty(),
+        devices: if devices.is_empty() { vec![first.device] } else { devices },
+        only_readers: only_readers(old),
+        waiting: vec![None; old.nodes.len()],
         wholes: vec![Vec::new(); old.nodes.len()],
         cuts: vec![None; old.nodes.len()],
         views: HashMap::new(),
@@ -52,9 +62,20 @@ fn parallel_split(buffer: &Option<BufferType>) -> Option<&Split> {
     }
 }
 
-/// The devices that hold slices. The first is the main one: the one that mirrors list first.
+/// By node: the one node that reads it, once, if it is no output.
+fn only_readers(graph: &Graph) -> Vec<Option<NodeId>> {
+    let mut readers = vec![(0, None); graph.nodes.len()];
+    let reads = graph.ids().flat_map(|id| graph.at(id).operands().map(move |operand| (operand, Some(id))));
+    for (read, reader) in reads.chain(graph.outputs.iter().map(|&output| (output, None))) {
+        readers[read.0] = (readers[read.0].0 + 1, reader);
+    }
+    readers.into_iter().map(|(count, reader)| reader.filter(|_| count == 1)).collect()
+}
+
+/// The devices that hold slices of more than experts. The first is the main one: the one that mirrors list first.
 fn participants(graph: &Graph) -> Vec<DeviceId> {
-    let splits = graph.tensors.iter().filter_map(|spec| parallel_split(&spec.buffer));
+    let dense = graph.tensors.iter().zip(expert_uses(graph)).filter(|(_, experts)| experts.is_none());
+    let splits = dense.filter_map(|(spec, _)| parallel_split(&spec.buffer));
     let mut devices: Vec<_> = splits.flat_map(|split| split.slices()).map(|slice| slice.device).collect();
     let main = graph.tensors.iter().find_map(|spec| match &spec.buffer {
         Some(BufferType::Mirrored(mirrors)) => mirrors.first().copied(),
@@ -68,7 +89,16 @@ fn participants(graph: &Graph) -> Vec<DeviceId> {
 struct Rewrite<'a> {
     old: &'a Graph,
     new: Graph,
+    machine: &'a Machine,
+    uploads: &'a Uploads,
+    /// Whether only experts are cut, as when the CPU shares those of a model that is in `layer` mode. Nothing is
+    /// repeated or exchanged then, and `devices` has just one.
+    has_only_guests: bool,
     devices: Vec<DeviceId>,
+    /// By old node.
+    only_readers: Vec<Option<NodeId>>,
+    /// By old node: partial results whose sum waits for its only reader.
+    waiting: Vec<Option<Partials>>,
     /// By old root: one whole copy, one for each of `devices`, or none while it exists only in pieces.
     wholes: Vec<Vec<NodeId>>,
     /// By old node.
@@ -82,6 +112,16 @@ struct Rewrite<'a> {
 impl Rewrite<'_> {
     fn visit(&mut self, id: NodeId) -> Result<()> {
         let node = self.old.at(id);
+        if self.is_movable(id)
+            && let Some(partials) = self.continued_partials(id)?
+        {
+            return self.keep_partials(id, partials);
+        }
+        for operand in node.operands() {
+            if let Some(Partials { terms, .. }) = self.waiting[operand.0].take() {
+                self.wholes[operand.0] = self.sum_everywhere(operand, &terms)?;
+            }
+        }
         match node.kind {
             Kind::Tensor(tensor) => {
                 self.copy_once(id)?;
@@ -96,7 +136,7 @@ impl Rewrite<'_> {
             Kind::View(_) => self.cuts[id.0] = self.in_pieces(id)?,
             Kind::Op(_) | Kind::Concat { .. } if self.is_movable(id) => {
                 if let Some(partials) = self.partials(id)? {
-                    self.wholes[id.0] = self.sum_everywhere(id, &partials)?;
+                    self.keep_partials(id, partials)?;
                 } else if let Some(copies) = self.top_k_everywhere(id)? {
                     self.wholes[id.0] = copies;
                 } else if let Some(cut) = self.in_pieces(id)? {
@@ -112,6 +152,15 @@ impl Rewrite<'_> {
         }
         if let Some(destination) = node.destination {
             self.cuts[id.0] = self.cuts[destination.0].clone();
+        }
+        Ok(())
+    }
+
+    fn keep_partials(&mut self, id: NodeId, partials: Partials) -> Result<()> {
+        if self.may_stay_partial(id, &partials) {
+            self.waiting[id.0] = Some(partials);
+        } else {
+            self.wholes[id.0] = self.sum_everywhere(id, &partials.terms)?;
         }
         Ok(())
     }
@@ -207,7 +256,8 @@ impl Rewrite<'_> {
         let node = self.old.at(id);
         let roots = || node.sources.iter().map(|&source| self.old.at(source).root);
         let is_mirrored = |root: NodeId| matches!(self.old.at(root).buffer, Some(BufferType::Mirrored(_)));
-        node.written().is_none()
+        !self.has_only_guests
+            && node.written().is_none()
             && roots().all(|root| is_mirrored(root) || !self.is_stored(root))
             && (roots().any(|root| is_mirrored(root) || self.wholes[root.0].len() > 1)
                 || roots().all(|root| self.old.at(root).kind == Kind::Input))

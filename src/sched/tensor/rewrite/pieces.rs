@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::Rewrite;
-use crate::graph::{Class, Kind};
+use crate::graph::Kind;
 use crate::sched::tensor::cuts::{operand_axes, repeats, rescale};
 use crate::{BufferType, DeviceId, NodeId, Result, Split};
 
@@ -18,16 +18,17 @@ pub(super) struct Cut {
 
 #[derive(Clone)]
 pub(super) struct Piece {
+    /// Where it is computed on, which for uploaded experts is not where it is stored.
     pub device: DeviceId,
     pub range: Range<usize>,
     pub node: NodeId,
 }
 
 /// What one piece needs of an operand.
-struct Share {
-    axis: usize,
-    sections: usize,
-    range: Range<usize>,
+pub(super) struct Share {
+    pub axis: usize,
+    pub sections: usize,
+    pub range: Range<usize>,
 }
 
 impl Rewrite<'_> {
@@ -36,12 +37,16 @@ impl Rewrite<'_> {
     }
 
     pub(super) fn slices(&mut self, id: NodeId, tensor: usize, split: &Split) -> Result<Cut> {
+        let is_card = |&device: &DeviceId| !self.machine.target(device).is_host();
+        let holders = split.slices().iter().map(|slice| slice.device).chain(self.devices.iter().copied());
+        let uploader = holders.into_iter().find(is_card).filter(|_| self.uploads.has(self.old, id));
         let mut pieces = Vec::new();
         for (index, slice) in split.slices().iter().enumerate() {
             let shape = split.slice_shape(self.old.at(id).shape(), slice);
             let node = self.new.push(Kind::Slice { tensor, slice: index }, &[], slice.dtype, shape)?;
             self.settle(node, id, Some(slice.device));
-            pieces.push(Piece { device: slice.device, range: slice.range.clone(), node });
+            let device = uploader.filter(|_| slice.device == self.machine.host).unwrap_or(slice.device);
+            pieces.push(Piece { device, range: slice.range.clone(), node });
         }
         Ok(Cut { axis: split.axis().index(), sections: split.sections(), pieces })
     }
@@ -73,7 +78,7 @@ impl Rewrite<'_> {
     }
 
     /// A share of an old node for `device` to read. `None` if that would move part of a split tensor.
-    fn part(&mut self, id: NodeId, share: &Share, device: DeviceId) -> Result<Option<NodeId>> {
+    pub(super) fn part(&mut self, id: NodeId, share: &Share, device: DeviceId) -> Result<Option<NodeId>> {
         let Share { axis, sections, ref range } = *share;
         let is_split = matches!(self.old.root(id).buffer, Some(BufferType::Split(_)));
         let cut = self.cut_along(id, axis).filter(|cut| cut.sections == sections);
@@ -191,38 +196,5 @@ impl Rewrite<'_> {
             Some(Piece { device, range, node: self.repeat(id, &parts, shape, Some(device)).ok()? })
         });
         Ok(pieces.collect::<Option<_>>().map(|pieces| Cut { axis, sections, pieces }))
-    }
-
-    /// Results of full size that add up to a node's: from a matrix cut by columns, or a table by rows.
-    pub(super) fn partials(&mut self, id: NodeId) -> Result<Option<Vec<(DeviceId, NodeId)>>> {
-        let node = self.old.at(id);
-        let Some(op) = node.op() else { return Ok(None) };
-        let (cut, table) = match op.class() {
-            Class::Product => (self.cut_along(node.sources[0], 0), None),
-            Class::Gather(table) => {
-                let cut = self.cut_along(node.sources[0], 1);
-                (cut.filter(|cut| cut.sections == 1 && !node.dtype.is_integer()), Some(table))
-            }
-            Class::Elementwise | Class::Scatter(_) | Class::Recurrent | Class::Copy | Class::General => {
-                return Ok(None);
-            }
-        };
-        let Some(Cut { sections, pieces, .. }) = cut.cloned() else { return Ok(None) };
-        let mut partials = Vec::new();
-        for Piece { device, range, node: slice } in pieces {
-            let (op, other) = match table {
-                Some(table) => (table.op_from(range.start), Some(self.whole(node.sources[1], device)?)),
-                None => (op, self.part(node.sources[1], &Share { axis: 0, sections, range }, device)?),
-            };
-            let Some(other) = other else { return Ok(None) };
-            let mut sources = vec![slice, other];
-            for &further in &node.sources[2..] {
-                sources.push(self.whole(further, device)?);
-            }
-            let partial = self.new.add_op(op, &sources, None)?;
-            self.settle(partial, id, Some(device));
-            partials.push((device, partial));
-        }
-        Ok(Some(partials))
     }
 }
