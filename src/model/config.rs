@@ -1,5 +1,6 @@
 //! The sizes that every architecture has.
 
+use super::Experts;
 use super::checkpoint::{Checkpoint, MAX_COUNT};
 use crate::{Error, Result};
 
@@ -19,8 +20,10 @@ pub struct Config {
     pub layers: usize,
     /// The length of a token's embedding.
     pub width: usize,
-    /// The neurons in a feed-forward block.
+    /// The neurons in a feed-forward block. A mixture whose file gives no such number has those of one expert.
     pub feed_forward: usize,
+    /// The experts, unless the model is dense.
+    pub experts: Option<Experts>,
     /// The query heads.
     pub heads: usize,
     /// The key and value heads.
@@ -55,10 +58,11 @@ impl Config {
             let reason = format!("keys of {head_size} with values of {value_size} are not supported");
             return Err(checkpoint.fault(reason));
         }
-        if let Some(experts) = checkpoint.optional_count("expert_count")? {
-            let reason = format!("it is a mixture of {experts} experts; only dense models are supported");
-            return Err(checkpoint.fault(reason));
-        }
+        let experts = Experts::read(checkpoint)?;
+        let feed_forward = match experts {
+            Some(experts) => checkpoint.optional_count("feed_forward_length")?.unwrap_or(experts.neurons),
+            None => checkpoint.count("feed_forward_length")?,
+        };
 
         let vocabulary = match checkpoint.weight("token_embd.weight")?.shape() {
             &[_, rows @ 1..=MAX_COUNT] => rows,
@@ -71,7 +75,8 @@ impl Config {
             architecture: checkpoint.architecture.clone(),
             layers: checkpoint.count("block_count")?,
             width,
-            feed_forward: checkpoint.count("feed_forward_length")?,
+            feed_forward,
+            experts,
             heads,
             kv_heads,
             head_size,

@@ -1,6 +1,10 @@
 //! A model as its headers describe it: enough to build its graphs, with nothing loaded.
 
-use std::{collections::HashMap, path::Path, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    path::Path,
+    sync::Arc,
+};
 
 use super::{
     Cache, Config, Memory, PassGraph, PassInputs, PassShape, Readout, Tokenizer, Weight,
@@ -63,11 +67,12 @@ impl Model {
     /// It fails if the architecture or one of its settings is not supported, or if a tensor is missing, has the
     /// wrong shape or an unsupported type, or would go unused.
     pub fn open(path: impl AsRef<Path>, access: Access) -> Result<Self> {
-        let checkpoint = Checkpoint::open(path.as_ref(), access)?;
+        let mut checkpoint = Checkpoint::open(path.as_ref(), access)?;
         let (architecture, config) = arch::read(&checkpoint)?;
-        let wanted = checkpoint.weights.iter().filter(|weight| !architecture.skips(weight.name()));
-        let wanted: HashMap<_, _> = wanted.map(|weight| (weight.name_in_file(), weight.name())).collect();
-        checkpoint.file.check_types(|name| wanted.contains_key(name))?;
+        checkpoint.separate(architecture.joined_qkv())?;
+        let wanted = || checkpoint.weights.iter().filter(|weight| !architecture.skips(weight.name()));
+        let in_file: HashSet<_> = wanted().map(Weight::name_in_file).collect();
+        checkpoint.file.check_types(|name| in_file.contains(name))?;
 
         let duty = Duty::Alone;
         let weights = weights_of(Parts {
@@ -76,8 +81,8 @@ impl Model {
             config: &config,
             duty: &duty,
         })?;
-        let unused = wanted.iter().filter(|(_, name)| !weights.contains_key(**name));
-        refuse_unused(&checkpoint, unused.map(|(&name_in_file, _)| name_in_file).collect())?;
+        let unused = wanted().filter(|weight| !weights.contains_key(weight.name()));
+        refuse_unused(&checkpoint, unused.map(Weight::name_in_file).collect())?;
         Ok(Self { checkpoint: Arc::new(checkpoint), architecture, config, weights: Arc::new(weights), duty })
     }
 
@@ -105,8 +110,8 @@ impl Model {
 
     /// Its weights, in the order of the files.
     ///
-    /// They are laid out as GGUF has them, except that a `llama` from a Hugging Face folder keeps that
-    /// format's order of the rows of Q and K.
+    /// They are laid out as GGUF has them, except that a Hugging Face folder's Q and K keep that format's
+    /// order of rows. A tensor that holds several weights is listed as those.
     pub fn weights(&self) -> &[Weight] {
         &self.checkpoint.weights
     }
@@ -239,6 +244,7 @@ fn refuse_unused(checkpoint: &Checkpoint, mut names: Vec<&str>) -> Result<()> {
         return Ok(());
     }
     names.sort_unstable();
+    names.dedup();
     let named = &names[..names.len().min(NAMED_TENSORS)];
     Err(checkpoint.fault(format!(
         "{} with these settings has no use for {} of the tensors, such as {named:?}",

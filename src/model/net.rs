@@ -222,12 +222,18 @@ impl<'a> Net<'a> {
         self.graph.reshape(x, [self.parts.config.head_size, shape[0] / self.parts.config.head_size, shape[1]])
     }
 
+    /// `x` times `factor`. A factor of 1 adds no op.
+    pub fn scale(&mut self, x: NodeId, factor: f32) -> Result<NodeId> {
+        if factor == 1.0 { Ok(x) } else { self.graph.scale(x, factor, 0.0) }
+    }
+
     fn apply_gain(&mut self, module: &str, x: NodeId) -> Result<NodeId> {
         let gain = self.weight(&format!("{module}.weight"), Role::Weight, &[self.graph.shape(x)?[0]])?;
         self.graph.mul(x, gain)
     }
 
-    fn add_bias(&mut self, module: &str, x: NodeId) -> Result<NodeId> {
+    /// `x` plus the bias of `module`, if the file has one.
+    pub fn add_bias(&mut self, module: &str, x: NodeId) -> Result<NodeId> {
         let name = format!("{module}.bias");
         if !self.has(&name) {
             return Ok(x);

@@ -10,6 +10,11 @@ impl Net<'_> {
     /// Stores `k` and `v` in the layer's cache, and lets each query attend to its sequence up to its own token. All
     /// three are `[head size, heads, tokens]`, and the result is `[heads · head size, tokens]`.
     pub fn attend(&mut self, q: NodeId, k: NodeId, v: NodeId) -> Result<NodeId> {
+        self.attend_with([q, k, v], AttentionOptions::default())
+    }
+
+    /// As [`attend`](Self::attend), with the scale, sinks and soft cap of `scores`.
+    pub fn attend_with(&mut self, [q, k, v]: [NodeId; 3], scores: AttentionOptions) -> Result<NodeId> {
         let (shape, cache) = (self.graph.shape(q)?, self.cache);
         let window = if let Memory::Window(window) = self.memory() { Some(window) } else { None };
         let ring = window.and_then(|window| cache.ring(window));
@@ -21,6 +26,7 @@ impl Net<'_> {
             Some(inputs) => (inputs.rows, AttentionOptions::ranged(inputs.ranges)),
         };
         (options.window, options.ring) = (window, ring);
+        (options.scale, options.sinks, options.soft_cap) = (scores.scale, scores.sinks, scores.soft_cap);
         let height = ring.map_or(cache.context, |ring| ring * cache.sequences);
 
         // A rotation keeps the product of a query and a key, and is its own inverse.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Architecture;
 use crate::model::{
     Config,
-    checkpoint::Checkpoint,
+    checkpoint::{Checkpoint, JoinedQkv},
     net::{Head, Net},
 };
 use crate::{NodeId, Result, Role, UnaryOp};
@@ -33,6 +33,10 @@ impl Architecture for Gpt2 {
         )?;
         let x = net.layer_norm("output_norm", x, self.eps)?;
         net.head(x)
+    }
+
+    fn joined_qkv(&self) -> JoinedQkv {
+        JoinedQkv::Whole
     }
 }
 

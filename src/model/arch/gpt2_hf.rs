@@ -19,6 +19,7 @@ const NAMING: Naming = Naming {
         ("mlp.c_fc", "ffn_up"),
         ("mlp.c_proj", "ffn_down"),
     ],
+    experts: &[],
     predictor: &[],
     ignored: &[],
     buffers: &[".attn.bias", ".attn.masked_bias"],

@@ -1,5 +1,5 @@
 //! Llama and its close kin. Mistral is the same model, and may have a window. Qwen2 adds biases to Q, K and V, and Qwen3 a norm
-//! on each head of Q and K.
+//! on each head of Q and K. Mixtral and Qwen3-MoE have experts in place of the feed-forward block.
 
 use std::sync::Arc;
 
@@ -7,42 +7,47 @@ use super::{Architecture, rope::Rotation};
 use crate::model::{
     Config, Memory,
     checkpoint::Checkpoint,
+    experts::SharedGate,
     net::{Head, Net},
 };
-use crate::{GluOp, NodeId, Result, RopeMode};
+use crate::{AttentionOptions, GluOp, NodeId, Result, RopeMode};
 
-struct Llama {
-    eps: f32,
+pub(super) struct Llama {
+    pub eps: f32,
+    pub embedding_scale: f32,
+    /// What the scores are multiplied by, unless that is one over the square root of the head size.
+    pub attention_scale: Option<f32>,
+    pub logit_scale: f32,
     rotation: Rotation,
+    interleaves_in_gguf: bool,
     head_norms: bool,
     window: Option<usize>,
 }
 
 pub(super) fn read(checkpoint: &Checkpoint, config: &mut Config) -> Result<Arc<dyn Architecture>> {
-    // Converting `llama` to GGUF moves the two values of each rotated pair next to one another.
-    let reordered = config.architecture == "llama" && checkpoint.folder().is_none();
-    Ok(Arc::new(Llama {
-        eps: checkpoint.number("attention.layer_norm_rms_epsilon")?,
-        rotation: Rotation::read(
-            checkpoint,
-            config,
-            if reordered { RopeMode::Normal } else { RopeMode::Neox },
-        )?,
-        head_norms: config.architecture == "qwen3",
-        window: config.window,
-    }))
+    Ok(Arc::new(Llama::read(checkpoint, config, config.architecture == "llama")?))
 }
 
 impl Architecture for Llama {
     fn forward(&self, net: &mut Net, config: &Config) -> Result<Head> {
         let x = net.embed()?;
+        let x = net.scale(x, self.embedding_scale)?;
         let x = net.layers(
             x,
             |net, _, x| self.attention(net, config, x),
-            |net, x| gated_feed_forward(net, config, "ffn_norm", self.eps, x),
+            |net, x| {
+                let x = net.rms_norm("ffn_norm", x, self.eps)?;
+                net.feed_forward(x, GluOp::SwiGlu, SharedGate::None)
+            },
         )?;
         let x = net.rms_norm("output_norm", x, self.eps)?;
+        // The head is linear, and its input is much shorter than the logits.
+        let x = net.scale(x, self.logit_scale)?;
         net.head(x)
+    }
+
+    fn interleaves_in_gguf(&self) -> bool {
+        self.interleaves_in_gguf
     }
 
     fn memory(&self, _layer: usize) -> Memory {
@@ -51,6 +56,21 @@ impl Architecture for Llama {
 }
 
 impl Llama {
+    pub fn read(checkpoint: &Checkpoint, config: &Config, interleaves_in_gguf: bool) -> Result<Self> {
+        let is_interleaved = interleaves_in_gguf && checkpoint.folder().is_none();
+        let mode = if is_interleaved { RopeMode::Normal } else { RopeMode::Neox };
+        Ok(Self {
+            eps: checkpoint.number("attention.layer_norm_rms_epsilon")?,
+            embedding_scale: 1.0,
+            attention_scale: None,
+            logit_scale: 1.0,
+            rotation: Rotation::read(checkpoint, config, mode)?,
+            interleaves_in_gguf,
+            head_norms: config.architecture.starts_with("qwen3"),
+            window: config.window,
+        })
+    }
+
     fn attention(&self, net: &mut Net, config: &Config, x: NodeId) -> Result<NodeId> {
         let x = net.rms_norm("attn_norm", x, self.eps)?;
         let q = net.linear("attn_q", x, config.heads * config.head_size)?;
@@ -59,7 +79,9 @@ impl Llama {
         let q = self.positioned(net, "attn_q_norm", q)?;
         let k = self.positioned(net, "attn_k_norm", k)?;
         let v = net.split_heads(v)?;
-        let mixed = net.attend(q, k, v)?;
+        let mut scores = AttentionOptions::default();
+        scores.scale = self.attention_scale;
+        let mixed = net.attend_with([q, k, v], scores)?;
         net.linear("attn_output", mixed, config.width)
     }
 
@@ -71,19 +93,4 @@ impl Llama {
         }
         self.rotation.apply(net, heads)
     }
-}
-
-/// A SwiGLU block that opens with the RMS norm of the module `norm`.
-pub(super) fn gated_feed_forward(
-    net: &mut Net,
-    config: &Config,
-    norm: &str,
-    eps: f32,
-    x: NodeId,
-) -> Result<NodeId> {
-    let x = net.rms_norm(norm, x, eps)?;
-    let gate = net.linear("ffn_gate", x, config.feed_forward)?;
-    let up = net.linear("ffn_up", x, config.feed_forward)?;
-    let neurons = net.graph.glu(GluOp::SwiGlu, gate, up)?;
-    net.linear("ffn_down", neurons, config.width)
 }

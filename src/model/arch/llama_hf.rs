@@ -14,7 +14,7 @@ pub(super) const MISTRAL: ModelType = ModelType { name: "mistral", ..LLAMA };
 pub(super) const QWEN2: ModelType = ModelType { name: "qwen2", ..LLAMA };
 pub(super) const QWEN3: ModelType = ModelType { name: "qwen3", ..LLAMA };
 
-const NAMING: Naming = Naming {
+pub(super) const NAMING: Naming = Naming {
     wrappers: &["model."],
     outer: &[("embed_tokens", "token_embd"), ("norm", "output_norm"), ("lm_head", "output")],
     layers: "layers.",
@@ -31,6 +31,7 @@ const NAMING: Naming = Naming {
         ("mlp.up_proj", "ffn_up"),
         ("mlp.down_proj", "ffn_down"),
     ],
+    experts: &[],
     predictor: &[],
     ignored: &[],
     buffers: &["rotary_emb.inv_freq"],
@@ -39,7 +40,7 @@ const NAMING: Naming = Naming {
 };
 
 /// The defaults are those of the configuration classes in `transformers`.
-fn settings(model: &mut Translation) -> Result<()> {
+pub(super) fn settings(model: &mut Translation) -> Result<()> {
     let (config, model_type) = (model.config(), model.model_type());
     config.allow_only("hidden_act", &[json!("silu"), json!("swish")])?;
     model.copy_count("max_position_embeddings", "context_length")?;
@@ -53,7 +54,7 @@ fn settings(model: &mut Translation) -> Result<()> {
     model.set("attention.key_length", head_size);
     model.set("attention.value_length", head_size);
     model.set("attention.layer_norm_rms_epsilon", config.number("rms_norm_eps")?.unwrap_or(1e-6));
-    if (model_type == "mistral" || config.flag("use_sliding_window")? == Some(true))
+    if (matches!(model_type, "mistral" | "mixtral") || config.flag("use_sliding_window")? == Some(true))
         && let Some(window) = config.count("sliding_window")?
     {
         model.set("attention.sliding_window", window);

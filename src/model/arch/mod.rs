@@ -1,8 +1,10 @@
 //! The architectures. Each is one file and one row of the table here, and `NAME_hf.rs` has the names and settings
 //! of its Hugging Face checkpoints.
 
+mod experts_hf;
 mod gpt2;
 mod gpt2_hf;
+mod granite;
 mod llama;
 mod llama_hf;
 mod qwen35;
@@ -14,7 +16,7 @@ use std::sync::Arc;
 
 use super::{
     Config, Memory,
-    checkpoint::Checkpoint,
+    checkpoint::{Checkpoint, JoinedQkv},
     net::{Head, Net},
 };
 use crate::model::checkpoint::ModelType;
@@ -33,6 +35,16 @@ pub(super) trait Architecture: Send + Sync {
     /// What a layer remembers. All windows of one model are equally long.
     fn memory(&self, _layer: usize) -> Memory {
         Memory::Full
+    }
+
+    /// What it makes of an attention layer's `attn_qkv`.
+    fn joined_qkv(&self) -> JoinedQkv {
+        JoinedQkv::Separate
+    }
+
+    /// Whether GGUF reorders the rows of a folder's Q and K, so that rope turns neighbouring values.
+    fn interleaves_in_gguf(&self) -> bool {
+        false
     }
 
     /// Whether a file may hold the tensor `name` although no pass reads it. Any other unread tensor is an
@@ -57,10 +69,13 @@ type Reader = fn(&Checkpoint, &mut Config) -> Result<Arc<dyn Architecture>>;
 
 /// Each value of `general.architecture`, with the kinds of Hugging Face checkpoint that translate to it.
 const ARCHITECTURES: &[(&str, Reader, &[ModelType])] = &[
-    ("llama", llama::read, &[llama_hf::LLAMA, llama_hf::MISTRAL]),
+    ("llama", llama::read, &[llama_hf::LLAMA, llama_hf::MISTRAL, experts_hf::MIXTRAL]),
     ("qwen2", llama::read, &[llama_hf::QWEN2]),
     ("qwen3", llama::read, &[llama_hf::QWEN3]),
+    ("qwen3moe", llama::read, &[experts_hf::QWEN3]),
     ("qwen35", qwen35::read, &[qwen35_hf::MULTIMODAL, qwen35_hf::TEXT]),
+    ("qwen35moe", qwen35::read, &[qwen35_hf::MULTIMODAL_EXPERTS, qwen35_hf::TEXT_EXPERTS]),
+    ("granitemoe", granite::read, &[experts_hf::GRANITE, experts_hf::GRANITE_SHARED]),
     ("gpt2", gpt2::read, &[gpt2_hf::GPT2]),
 ];
 

@@ -1,12 +1,14 @@
 //! The Qwen3.5 text model. Most layers are gated delta nets, which keep a state of fixed size in place of a
-//! cache. Every few layers there is attention, with a gate on its result.
+//! cache. Every few layers there is attention, with a gate on its result. The feed-forward blocks are dense, or
+//! mixtures with a shared expert.
 
 use std::sync::Arc;
 
-use super::{Architecture, MtpBlock, llama::gated_feed_forward, rope::Rotation};
+use super::{Architecture, MtpBlock, rope::Rotation};
 use crate::model::{
     Config, Memory,
-    checkpoint::Checkpoint,
+    checkpoint::{Checkpoint, JoinedQkv},
+    experts::SharedGate,
     net::{Head, Net},
 };
 use crate::{GluOp, NodeId, Result, Role, RopeMode, RopeSections, UnaryOp};
@@ -73,7 +75,7 @@ impl Architecture for Qwen35 {
         let x = net.layers(
             x,
             |net, layer, x| self.mix(net, config, layer, x),
-            |net, x| self.feed_forward(net, config, x),
+            |net, x| self.feed_forward(net, x),
         )?;
         let x = self.hidden(net, x)?;
         net.head(x)
@@ -86,6 +88,10 @@ impl Architecture for Qwen35 {
     fn memory(&self, layer: usize) -> Memory {
         let attends = layer >= self.layers || (layer + 1).is_multiple_of(self.attention_interval);
         if attends { Memory::Full } else { Memory::Recurrent }
+    }
+
+    fn joined_qkv(&self) -> JoinedQkv {
+        JoinedQkv::GatedQueries
     }
 
     fn skips(&self, name: &str) -> bool {
@@ -122,7 +128,7 @@ impl MtpBlock for Qwen35 {
         let x = net.linear("nextn.eh_proj", both, config.width)?;
         let mixed = self.mix(net, config, self.layers, x)?;
         let x = net.graph.add(mixed, x)?;
-        let transformed = self.feed_forward(net, config, x)?;
+        let transformed = self.feed_forward(net, x)?;
         let x = net.graph.add(transformed, x)?;
 
         let norm = if enter(net, &own_norm) { "nextn.shared_head_norm" } else { "output_norm" };
@@ -132,8 +138,9 @@ impl MtpBlock for Qwen35 {
 }
 
 impl Qwen35 {
-    fn feed_forward(&self, net: &mut Net, config: &Config, x: NodeId) -> Result<NodeId> {
-        gated_feed_forward(net, config, "post_attention_norm", self.eps, x)
+    fn feed_forward(&self, net: &mut Net, x: NodeId) -> Result<NodeId> {
+        let x = net.rms_norm("post_attention_norm", x, self.eps)?;
+        net.feed_forward(x, GluOp::SwiGlu, SharedGate::Sigmoid)
     }
 
     fn mix(&self, net: &mut Net, config: &Config, layer: usize, x: NodeId) -> Result<NodeId> {

@@ -5,13 +5,16 @@
 
 use serde_json::json;
 
-use super::rope_hf;
+use super::{experts_hf, rope_hf};
 use crate::model::checkpoint::{ConfigJson, ModelType, Naming, Regroup, Translation, Weight};
 use crate::{Result, RopeSections, io::FileTensor};
 
 pub(super) const MULTIMODAL: ModelType =
-    ModelType { name: "qwen3_5", section: Some("text_config"), naming: &NAMING, settings };
+    ModelType { name: "qwen3_5", section: Some("text_config"), naming: &NAMING, settings: dense };
 pub(super) const TEXT: ModelType = ModelType { name: "qwen3_5_text", ..MULTIMODAL };
+pub(super) const MULTIMODAL_EXPERTS: ModelType =
+    ModelType { name: "qwen3_5_moe", settings: experts, ..MULTIMODAL };
+pub(super) const TEXT_EXPERTS: ModelType = ModelType { name: "qwen3_5_moe_text", ..MULTIMODAL_EXPERTS };
 
 const NAMING: Naming = Naming {
     wrappers: &["model.", "language_model."],
@@ -39,6 +42,7 @@ const NAMING: Naming = Naming {
         ("mlp.up_proj", "ffn_up"),
         ("mlp.down_proj", "ffn_down"),
     ],
+    experts: experts_hf::QWEN_NAMES,
     predictor: &[
         ("fc", "nextn.eh_proj"),
         ("pre_fc_norm_embedding", "nextn.enorm"),
@@ -75,8 +79,20 @@ fn arrange(config: &ConfigJson, name: String, tensor: &FileTensor) -> Result<Wei
     }
 }
 
-/// The defaults are those of the configuration class in `transformers`.
-fn settings(model: &mut Translation) -> Result<()> {
+fn dense(model: &mut Translation) -> Result<()> {
+    settings(model, 4)?;
+    model.copy_count("intermediate_size", "feed_forward_length").map(drop)
+}
+
+fn experts(model: &mut Translation) -> Result<()> {
+    settings(model, 2)?;
+    model.copy_count("moe_intermediate_size", "expert_feed_forward_length")?;
+    model.copy_count("shared_expert_intermediate_size", "expert_shared_feed_forward_length")?;
+    experts_hf::counts(model)
+}
+
+/// The defaults are those of the configuration classes in `transformers`, which differ in their `kv_heads`.
+fn settings(model: &mut Translation, kv_heads: u32) -> Result<()> {
     let config = model.config();
     for key in ["hidden_act", "output_gate_type"] {
         config.allow_only(key, &[json!("silu"), json!("swish")])?;
@@ -84,13 +100,12 @@ fn settings(model: &mut Translation) -> Result<()> {
     config.allow_only("attn_output_gate", &[json!(true)])?;
     model.copy_count("max_position_embeddings", "context_length")?;
     model.copy_count("hidden_size", "embedding_length")?;
-    model.copy_count("intermediate_size", "feed_forward_length")?;
     model.copy_count("num_attention_heads", "attention.head_count")?;
     let layers = model.copy_count("num_hidden_layers", "block_count")?;
     model.set("full_attention_interval", attention_interval(config, layers)?);
 
     let head_size = config.count("head_dim")?.unwrap_or(256);
-    model.set("attention.head_count_kv", config.count("num_key_value_heads")?.unwrap_or(4));
+    model.set("attention.head_count_kv", config.count("num_key_value_heads")?.unwrap_or(kv_heads));
     model.set("attention.key_length", head_size);
     model.set("attention.value_length", head_size);
     model.set("attention.layer_norm_rms_epsilon", config.number("rms_norm_eps")?.unwrap_or(1e-6));

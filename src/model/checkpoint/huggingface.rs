@@ -1,7 +1,8 @@
 //! Translates a Hugging Face checkpoint into GGUF's settings and tensor names, as its [`ModelType`] directs.
 
 use std::{
-    collections::HashMap,
+    collections::BTreeMap,
+    convert::identity,
     path::{Path, PathBuf},
 };
 
@@ -121,20 +122,24 @@ impl<'a> Translation<'a> {
     fn rename(&mut self, top: &ConfigJson, names: &Names, file: &TensorFile) -> Result<()> {
         let naming = self.model_type.naming;
         let tied = top.flag("tie_word_embeddings")?.unwrap_or(naming.tied_by_default);
-        let mut taken = HashMap::new();
+        let (mut has_head, mut stacks) = (false, BTreeMap::<_, Vec<_>>::new());
         for tensor in file.tensors().iter().filter(|tensor| !names.is_ignored(tensor.name())) {
-            let name = names.in_gguf(tensor.name()).unwrap_or_else(|| tensor.name().to_owned());
-            if let Some(other) = taken.insert(name.clone(), tensor.name()) {
-                return Err(
-                    top.fault(format!("the tensors {other:?} and {:?} are both {name:?}", tensor.name()))
-                );
-            }
-            if !(tied && name == "output.weight") {
+            let (name, expert) = names.in_gguf(tensor.name()).unwrap_or_else(|| (tensor.name().into(), None));
+            has_head |= name == "output.weight";
+            if let Some(expert) = expert {
+                stacks.entry(name).or_default().push((expert, tensor));
+            } else if name.ends_with("ffn_gate_inp.weight") || name.ends_with("ffn_gate_inp_shexp.weight") {
+                // A router's close calls should fall as they do in a GGUF file, which has it in `f32`.
+                self.weights.push(Weight::derived(name, tensor, identity)?);
+            } else if !(tied && name == "output.weight") {
                 self.weights.push((naming.arrange)(self.config, name, tensor)?);
             }
         }
+        for (name, experts) in stacks {
+            self.weights.push(Weight::stacked(name, experts)?);
+        }
         let may_lack_head = tied || self.config.flag("tie_word_embeddings")? == Some(true);
-        if !may_lack_head && !taken.contains_key("output.weight") {
+        if !may_lack_head && !has_head {
             return Err(
                 top.fault("tie_word_embeddings is not true, but the tensor lm_head.weight is missing")
             );

@@ -2,6 +2,7 @@
 
 mod config_json;
 mod huggingface;
+mod merged;
 mod naming;
 mod regroup;
 mod weight;
@@ -10,6 +11,7 @@ use std::{collections::HashMap, path::Path};
 
 pub(super) use config_json::ConfigJson;
 pub(super) use huggingface::{ModelType, Translation};
+pub(super) use merged::JoinedQkv;
 pub(super) use naming::Naming;
 pub(super) use regroup::Regroup;
 pub use weight::Weight;
@@ -41,10 +43,29 @@ impl Checkpoint {
             let (folder, weights) = huggingface::translate(folder, &mut file)?;
             (Some(folder), weights)
         };
-        let by_name = weights.iter().map(|weight: &Weight| weight.name().to_owned()).zip(0..).collect();
-        let mut checkpoint = Self { file, huggingface, architecture: String::new(), weights, by_name };
+        let mut checkpoint = Self {
+            file,
+            huggingface,
+            architecture: String::new(),
+            weights: Vec::new(),
+            by_name: HashMap::new(),
+        };
+        checkpoint.set_weights(weights)?;
         checkpoint.architecture = checkpoint.metadata().required("general.architecture")?;
         Ok(checkpoint)
+    }
+
+    fn set_weights(&mut self, weights: Vec<Weight>) -> Result<()> {
+        self.by_name.clear();
+        for (index, weight) in weights.iter().enumerate() {
+            if let Some(other) = self.by_name.insert(weight.name().to_owned(), index) {
+                let [first, second] = [&weights[other], weight].map(Weight::name_in_file);
+                let name = weight.name();
+                return Err(self.fault(format!("the tensors {first:?} and {second:?} are both {name:?}")));
+            }
+        }
+        self.weights = weights;
+        Ok(())
     }
 
     /// The folder, if this is a Hugging Face checkpoint.

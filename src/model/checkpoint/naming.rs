@@ -22,6 +22,8 @@ pub(in crate::model) struct Naming {
     /// Comes before a layer's number.
     pub layers: &'static str,
     pub inner: Pairs,
+    /// What a layer has if it is a mixture of experts. `*` stands for one expert's number.
+    pub experts: Pairs,
     /// What a prediction block has beside its layers. It is empty if the family has no such block.
     pub predictor: Pairs,
     /// The starts of the names of parts that text doesn't pass through, such as a vision encoder.
@@ -80,14 +82,26 @@ impl Names {
         ignored.iter().any(|start| name.starts_with(start)) || buffers.iter().any(|end| name.ends_with(end))
     }
 
-    pub fn in_gguf(&self, name: &str) -> Option<String> {
-        let Naming { outer, layers, inner, predictor, .. } = *self.naming;
+    /// GGUF's name for a tensor, with the number of the expert if it has only one's part of that weight.
+    pub fn in_gguf(&self, name: &str) -> Option<(String, Option<u32>)> {
+        let numbered = name.split_once(".experts.").and_then(|(start, rest)| {
+            let (expert, end) = in_layer("", rest)?;
+            Some((self.translate(&format!("{start}.experts.*.{end}"))?, Some(expert)))
+        });
+        numbered.or_else(|| Some((self.translate(name)?, None)))
+    }
+
+    fn translate(&self, name: &str) -> Option<String> {
+        let Naming { outer, layers, inner, experts, predictor, .. } = *self.naming;
         let find = |pairs: Pairs, name| replace(pairs.iter().copied(), name);
         let in_predictor = self.naming.in_predictor(name);
         let name = in_predictor.unwrap_or(self.naming.unwrapped(name));
         let first = in_predictor.map_or(0, |_| self.layers);
         match in_layer(layers, name) {
-            Some((layer, name)) => Some(format!("blk.{}.{}", first.checked_add(layer)?, find(inner, name)?)),
+            Some((layer, name)) => {
+                let name = find(inner, name).or_else(|| find(experts, name))?;
+                Some(format!("blk.{}.{name}", first.checked_add(layer)?))
+            }
             None if in_predictor.is_some() => Some(format!("blk.{first}.{}", find(predictor, name)?)),
             None => find(outer, name),
         }
@@ -95,14 +109,15 @@ impl Names {
 
     /// What the file calls the weight that GGUF calls `name`.
     pub fn in_file(&self, name: &str) -> Option<String> {
-        let Naming { outer, layers, inner, predictor, .. } = *self.naming;
+        let Naming { outer, layers, inner, experts, predictor, .. } = *self.naming;
         let find = |pairs: Pairs, name| replace(pairs.iter().map(|&(file, gguf)| (gguf, file)), name);
         let Some((layer, name)) = in_layer("blk.", name) else {
             return Some(format!("{}{}", self.body, find(outer, name)?));
         };
+        let own = || find(inner, name).or_else(|| find(experts, name));
         Some(match (layer.checked_sub(self.layers), find(predictor, name)) {
-            (None, _) => format!("{}{layers}{layer}.{}", self.body, find(inner, name)?),
-            (Some(layer), None) => format!("{PREDICTOR}{layers}{layer}.{}", find(inner, name)?),
+            (None, _) => format!("{}{layers}{layer}.{}", self.body, own()?),
+            (Some(layer), None) => format!("{PREDICTOR}{layers}{layer}.{}", own()?),
             (Some(_), Some(name)) => format!("{PREDICTOR}{name}"),
         })
     }

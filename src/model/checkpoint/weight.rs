@@ -1,6 +1,6 @@
 //! One weight of a model, under its GGUF name and in GGUF's layout, whatever file it is in.
 
-use std::convert::identity;
+use std::{convert::identity, ops::Range, sync::Arc};
 
 use bytemuck::Pod;
 use rayon::prelude::*;
@@ -25,6 +25,14 @@ enum Source {
     /// A function of each stored float, as `f32`.
     Derived(FileTensor, fn(f32) -> f32),
     Computed(Vec<f32>),
+    /// One or more matrices of the same type and shape, each an expert's.
+    Stacked(Arc<[FileTensor]>),
+    /// A range of one of the first two dimensions of a merged weight.
+    Part {
+        whole: Arc<Weight>,
+        dimension: usize,
+        range: Range<usize>,
+    },
 }
 
 impl Weight {
@@ -89,6 +97,31 @@ impl Weight {
         Self::new(name, &[values.len()], Source::Computed(values))
     }
 
+    /// The matrices of the experts, which come with their numbers in any order.
+    pub(super) fn stacked(name: String, mut experts: Vec<(u32, &FileTensor)>) -> Result<Self> {
+        experts.sort_by_key(|&(number, _)| number);
+        let first = experts[0].1;
+        for (expected, &(number, tensor)) in (0..).zip(&experts) {
+            let reason = if number != expected {
+                format!("should be expert {expected}, since each must be there once")
+            } else if (tensor.shape(), tensor.type_name()) != (first.shape(), first.type_name()) {
+                format!("differs in type or shape from {:?}", first.name())
+            } else {
+                continue;
+            };
+            return Err(Error::Invalid(format!("the tensor {:?} {reason}", tensor.name())));
+        }
+        let shape = [first.shape(), &[experts.len()]].concat();
+        Ok(Self::new(name, &shape, Source::Stacked(experts.iter().map(|&(_, one)| one.clone()).collect())))
+    }
+
+    /// The weight `name`, which is a `range` of this one's `dimension`.
+    pub(super) fn part(&self, name: String, dimension: usize, range: Range<usize>) -> Self {
+        let mut shape = self.shape.clone();
+        shape[dimension] = range.len();
+        Self::new(name, &shape, Source::Part { whole: Arc::new(self.clone()), dimension, range })
+    }
+
     /// With its heads in another order. If that moves none, its bytes stay in the mapped file.
     pub(in crate::model) fn regrouped(mut self, regroup: Regroup) -> Result<Self> {
         if regroup.groups > 1 && regroup.members > 1 {
@@ -113,6 +146,8 @@ impl Weight {
         match &self.source {
             Source::Stored(tensor) | Source::Transposed(tensor) => tensor.dtype(),
             Source::Derived(..) | Source::Computed(_) => Ok(DType::F32),
+            Source::Stacked(experts) => experts[0].dtype(),
+            Source::Part { whole, .. } => whole.dtype(),
         }
     }
 
@@ -124,6 +159,8 @@ impl Weight {
             Source::Transposed(tensor) => transpose::<u16>(tensor),
             Source::Derived(tensor, function) => derive(tensor.dtype()?, &tensor.data()?, *function),
             Source::Computed(values) => derive(DType::F32, bytemuck::cast_slice(values), identity),
+            Source::Stacked(experts) => stack(experts),
+            Source::Part { whole, dimension, range } => whole.cut(*dimension, range),
         }?;
         match self.regroup {
             Some(regroup) => regroup.apply(self.dtype()?, &self.shape, &bytes),
@@ -131,13 +168,47 @@ impl Weight {
         }
     }
 
+    /// The bytes of a `range` of `dimension`. They are copied only if they are scattered or misaligned.
+    fn cut(&self, dimension: usize, range: &Range<usize>) -> Result<MappedBytes> {
+        let (dtype, bytes) = (self.dtype()?, self.data()?);
+        let offset = |index: usize| match dimension {
+            0 => dtype.row_bytes(index).filter(|_| !dtype.is_fp8()),
+            _ => dtype.row_bytes(self.shape[0]).map(|row| row * index),
+        };
+        let [Some(start), Some(end), Some(stride @ 1..)] =
+            [range.start, range.end, self.shape[dimension]].map(offset)
+        else {
+            let name = self.name_in_file();
+            return Err(Error::Unsupported(format!("the tensor {name:?} can't be divided in {dtype}")));
+        };
+        let len = end - start;
+        if len == 0 || (stride == bytes.len() && start.is_multiple_of(align_of::<f32>())) {
+            return bytes.window(start, len);
+        }
+        MappedBytes::filled(bytes.len() / stride * len, |out| {
+            let pieces = out.par_chunks_mut(len).zip(bytes.par_chunks(stride));
+            pieces.for_each(|(to, from)| to.copy_from_slice(&from[start..end]));
+            Ok(())
+        })
+    }
+
     /// The name that the file has for it, for messages.
     pub(in crate::model) fn name_in_file(&self) -> &str {
         match &self.source {
             Source::Stored(tensor) | Source::Transposed(tensor) | Source::Derived(tensor, _) => tensor.name(),
             Source::Computed(_) => &self.name,
+            Source::Stacked(experts) => experts[0].name(),
+            Source::Part { whole, .. } => whole.name_in_file(),
         }
     }
+}
+
+fn stack(experts: &[FileTensor]) -> Result<MappedBytes> {
+    let len = experts[0].byte_len();
+    MappedBytes::filled(len * experts.len(), |out| {
+        let pieces = out.par_chunks_mut(len.max(1)).zip(experts);
+        pieces.try_for_each(|(to, expert)| expert.data().map(|from| to.copy_from_slice(&from)))
+    })
 }
 
 fn derive(dtype: DType, bytes: &[u8], function: fn(f32) -> f32) -> Result<MappedBytes> {

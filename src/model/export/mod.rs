@@ -8,7 +8,7 @@ pub use presets::Recipe;
 
 use super::{Cache, DraftHead, Model, PassShape, Readout, Weight};
 use crate::{
-    DType, Error, Result, Role, TensorSpec, dtype,
+    DType, Error, Result, Role, Routing, TensorSpec, dtype,
     io::{Format, GgufWriter, Importance, Metadata, TensorHeader},
 };
 
@@ -66,6 +66,10 @@ impl<'a> Export<'a> {
     pub fn new(model: &'a Model, options: &ExportOptions<'a>) -> Result<Self> {
         let asked = [options.recipe.map(Recipe::base_type), options.output_type, options.embedding_type];
         asked.into_iter().flatten().try_for_each(presets::check_storable)?;
+        if model.config().experts.is_some_and(|experts| experts.routing != Routing::AmongChosen) {
+            let reason = "norm_topk_prob is not true, which a GGUF file has no way to tell llama.cpp";
+            return Err(Error::Unsupported(reason.into()));
+        }
         // A GGUF file's incomplete block is copied as it is. A checkpoint's would leave a file that lacks tensors.
         let is_gguf = model.file().format() == Format::Gguf;
         let whole = match model.with_mtp(DraftHead::Exact) {
@@ -133,8 +137,9 @@ impl<'a> Job<'a> {
 
         // Checkpoints pair each value of a head with the one half a head on. GGUF's `llama` pairs neighbours.
         let is_rotated = ["attn_q", "attn_k"].iter().any(|module| name.split('.').nth(2) == Some(module));
-        let interleaves =
-            is_rotated && config.architecture == "llama" && model.file().format() != Format::Gguf;
+        let interleaves = is_rotated
+            && model.parts().architecture.interleaves_in_gguf()
+            && model.file().format() != Format::Gguf;
         Ok(Self {
             weight,
             outcome: Exported {

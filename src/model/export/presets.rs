@@ -27,12 +27,15 @@ struct Preset {
     base: DType,
     /// The matrices that get a finer type. The first rule that applies wins.
     finer: &'static [(Matrix, When, DType)],
+    /// The type of the attention's output if there are eight experts.
+    beside_eight: DType,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Matrix {
     /// The attention's values, alone or joined with its queries and keys.
     Values,
+    Keys,
     AttentionOutput,
     Down,
 }
@@ -57,13 +60,15 @@ const PRESETS: &[Preset] = &[
         name: "q2_k_s",
         file_type: 21,
         base: Q2_K,
+        beside_eight: Q2_K,
         finer: &[(Values, Grouped, Q4_K), (Down, FirstPart(8), Q4_K)],
     },
-    Preset { name: "q3_k_s", file_type: 11, base: Q3_K, finer: &[] },
+    Preset { name: "q3_k_s", file_type: 11, base: Q3_K, beside_eight: Q5_K, finer: &[] },
     Preset {
         name: "q3_k_m",
         file_type: 12,
         base: Q3_K,
+        beside_eight: Q5_K,
         finer: &[
             (Values, First(2), Q5_K),
             (Values, Always, Q4_K),
@@ -76,25 +81,29 @@ const PRESETS: &[Preset] = &[
         name: "q3_k_l",
         file_type: 13,
         base: Q3_K,
+        beside_eight: Q3_K,
         finer: &[(Values, Always, Q5_K), (AttentionOutput, Always, Q5_K), (Down, Always, Q5_K)],
     },
     Preset {
         name: "q4_k_s",
         file_type: 14,
         base: Q4_K,
+        beside_eight: Q5_K,
         finer: &[(Values, First(4), Q5_K), (Down, FirstPart(8), Q5_K)],
     },
     Preset {
         name: "q4_k_m",
         file_type: 15,
         base: Q4_K,
+        beside_eight: Q5_K,
         finer: &[(Values, Spread, Q6_K), (Down, Spread, Q6_K)],
     },
-    Preset { name: "q5_k_s", file_type: 16, base: Q5_K, finer: &[] },
+    Preset { name: "q5_k_s", file_type: 16, base: Q5_K, beside_eight: Q5_K, finer: &[] },
     Preset {
         name: "q5_k_m",
         file_type: 17,
         base: Q5_K,
+        beside_eight: Q5_K,
         finer: &[(Values, Spread, Q6_K), (Down, Spread, Q6_K)],
     },
 ];
@@ -125,9 +134,16 @@ impl Recipe {
         let matrix = match name.split('.').nth(2) {
             Some("attn_v" | "attn_qkv") => Values,
             Some("attn_output") => AttentionOutput,
-            Some("ffn_down") => Down,
+            Some("attn_k") => Keys,
+            Some("ffn_down" | "ffn_down_exps" | "ffn_down_shexp") => Down,
             _ => return preset.base,
         };
+        // Beside Mixtral's eight wide experts, attention is small enough for finer types to cost little.
+        match (matrix, config.experts.map(|experts| experts.count)) {
+            (Keys | Values, Some(8)) => return Q8_0,
+            (AttentionOutput, Some(8)) => return preset.beside_eight,
+            _ => {}
+        }
         let rule = preset.finer.iter().find(|(which, when, _)| *which == matrix && when.holds(layer, config));
         rule.map_or(preset.base, |&(_, _, dtype)| dtype)
     }

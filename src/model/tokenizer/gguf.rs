@@ -55,7 +55,12 @@ const TEKKEN_WORDS: &str = concat!(
 
 pub(super) const WORD_RULES: &[WordRule] = &[
     WordRule { names: &["gpt-2"], patterns: &[GPT2_WORDS], whole_words: false, add_bos: false },
-    WordRule { names: &["smollm"], patterns: &[r"\p{N}", GPT2_WORDS], whole_words: false, add_bos: false },
+    WordRule {
+        names: &["smollm", "refact"],
+        patterns: &[r"\p{N}", GPT2_WORDS],
+        whole_words: false,
+        add_bos: false,
+    },
     WordRule {
         names: &["llama-bpe", "llama3", "llama-v3"],
         patterns: &[LLAMA3_WORDS],

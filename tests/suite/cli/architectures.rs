@@ -124,7 +124,7 @@ fn a_model_that_would_be_computed_wrongly_is_refused() {
         ),
         (|model| model.set("rope.scaling.type", "longrope"), &["\"longrope\"", "linear", "yarn"]),
         (|model| model.set("rope.scaling.attn_factor", 2f32), &["attn_factor"]),
-        (|model| model.set("expert_count", 8u32), &["8 experts"]),
+        (|model| model.set("expert_count", 8u32), &["llama.expert_used_count"]),
         (|model| model.set("attention.head_count_kv", 3u32), &["4 heads", "3 KV heads"]),
         (|model| model.set("attention.head_count", 0u32), &["llama.attention.head_count"]),
         (|model| model.set("embedding_length", u64::MAX), &["llama.embedding_length", "limit"]),
