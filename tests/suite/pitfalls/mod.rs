@@ -21,6 +21,7 @@ const MODEL: Transformer = Transformer {
     vocabulary: 41,
     context: 16,
     joined: false,
+    experts: 0,
 };
 
 /// Equal shares in `q8_0`, whose blocks are the same wherever the cuts fall.

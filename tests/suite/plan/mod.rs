@@ -3,6 +3,7 @@
 mod choices;
 mod command;
 mod evaluation;
+mod experts;
 mod group;
 mod importance;
 mod search;

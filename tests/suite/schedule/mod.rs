@@ -2,6 +2,7 @@
 
 mod copied_rows;
 mod corners;
+mod experts;
 mod gates;
 mod graph_errors;
 mod lifetimes;

@@ -2,7 +2,7 @@
 
 use piebald::{
     AttentionOptions, CompileOptions, Context, DType, Executable, GluOp, Graph, NodeId, PlaceOptions, Result,
-    Role, Rope, RopeMode, TensorSet, TensorSpec, place,
+    Role, Rope, RopeMode, Routing, TensorSet, TensorSpec, place,
 };
 
 use crate::support::Random;
@@ -18,6 +18,8 @@ pub struct Transformer {
     pub context: usize,
     /// One QKV matrix with a bias, as GPT-2 has.
     pub joined: bool,
+    /// Routed experts with biases, of which a token chooses two. The dense block is their shared expert.
+    pub experts: usize,
 }
 
 pub const HEAD: usize = 32;
@@ -30,6 +32,7 @@ pub const SMALL: Transformer = Transformer {
     vocabulary: 101,
     context: 24,
     joined: false,
+    experts: 0,
 };
 
 pub struct Built {
@@ -110,9 +113,32 @@ impl Transformer {
         let x = g.add(x, attended)?;
 
         let h = norm(g, "feed-forward gain", x)?;
+        let route = (self.experts > 0).then(|| {
+            let router = stored(g, "router", Role::Weight, [self.width, self.experts])?;
+            let logits = g.mul_mat(router, h)?;
+            g.route(logits, 2, Routing::AmongChosen)
+        });
         let (gate, up) = (project(g, "gate", h, self.neurons)?, project(g, "up", h, self.neurons)?);
         let active = g.glu(GluOp::SwiGlu, gate, up)?;
         let fed = project(g, "down", active, self.width)?;
+        let Some(route) = route.transpose()? else { return g.add(x, fed) };
+
+        let bank = |g: &mut Graph, name: &str, [columns, rows]: [usize; 2]| {
+            let spec =
+                TensorSpec::new(format!("{layer}.experts {name}"), DType::F32, [columns, rows, self.experts]);
+            let bias = stored(g, &format!("bias of experts' {name}"), Role::Weight, [rows, self.experts])?;
+            Result::Ok((g.tensor(spec.with_role(Role::Matrix).with_layer(layer))?, Some(bias)))
+        };
+        let h = g.reshape(h, [self.width, 1, batch])?;
+        let mut inward = |name| {
+            let (w, bias) = bank(g, name, [self.width, self.neurons])?;
+            g.mul_mat_id(w, h, route.experts, bias)
+        };
+        let (gate, up) = (inward("gate")?, inward("up")?);
+        let active = g.glu(GluOp::SwiGlu, gate, up)?;
+        let (down, bias) = bank(g, "down", [self.neurons, self.width])?;
+        let mix = g.mix_experts(down, active, route, bias)?;
+        let fed = g.add(mix, fed)?;
         g.add(x, fed)
     }
 

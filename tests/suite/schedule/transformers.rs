@@ -9,7 +9,7 @@ use crate::support::on_rig::OnRig;
 const SPLITS: [SplitMode; 3] = [SplitMode::Layer, SplitMode::Row, SplitMode::Tensor];
 
 /// Runs a placement, and the same weights, read back, on one `ref` device.
-fn error_against_one_device(
+pub fn error_against_one_device(
     model: Transformer,
     context: &Context,
     options: &PlaceOptions,
@@ -29,7 +29,7 @@ fn error_against_one_device(
     )
 }
 
-fn mixed(context: &Context, mode: SplitMode, shares: &[f64]) -> PlaceOptions {
+pub fn mixed(context: &Context, mode: SplitMode, shares: &[f64]) -> PlaceOptions {
     let mut options = PlaceOptions::new(mode, context.devices());
     options.shares = shares.to_vec();
     options.slice_types =
@@ -76,7 +76,7 @@ fn all_modes_agree_on_cards_with_and_without_layers_on_the_cpu() {
     body.run("5060ti-3060", "", &[]).passed();
 }
 
-fn decode_schedule(model: Transformer, context: &Context, options: &PlaceOptions) -> Schedule {
+pub fn decode_schedule(model: Transformer, context: &Context, options: &PlaceOptions) -> Schedule {
     let graph = model.build(1).unwrap().graph;
     context.schedule(&graph, place(&graph, options).unwrap().tensors(), &CompileOptions::default()).unwrap()
 }
@@ -146,6 +146,7 @@ fn large_exchanges_travel_in_chunks_beside_the_matmul() {
             vocabulary: 8,
             context: 140,
             joined: false,
+            experts: 0,
         };
         let mut options = PlaceOptions::new(SplitMode::Tensor, context.devices());
         options.quant = Some(DType::Q8_0);
