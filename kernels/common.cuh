@@ -128,9 +128,6 @@ INLINE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
 
 INLINE float silu(float x) { return x * sigmoid(x); }
 
-// The tanh form, by way of (1 + tanh(z)) / 2 = sigmoid(2z).
-INLINE float gelu(float x) { return x * sigmoid(1.5957691216057308f * x * (1.0f + 0.044715f * x * x)); }
-
 // The greatest power of two up to `peak`, kept far enough from the ends of f32's range to be divided by.
 INLINE float power_of_two_below(float peak) {
     return __uint_as_float(__float_as_uint(fminf(fmaxf(peak, 1e-30f), 1e37f)) & 0x7f800000);

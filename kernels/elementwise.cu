@@ -10,7 +10,8 @@ INLINE float apply(const ElementwiseParams& p, float a, float b) {
     case FUNCTION_MUL: return a * b;
     case FUNCTION_DIV: return a / b;
     case FUNCTION_SCALE: return a * p.scale + p.bias;
-    default: return activate(p.function, a) * b;
+    case FUNCTION_CLAMP: return clamped(a, p.scale, p.bias);
+    default: return p.b.rows.data ? glu(p.function, a, b) : activate(p.function, a);
     }
 }
 

@@ -1,7 +1,7 @@
 // What all matmul kernels share: finding a matrix of the batch, and finishing a result.
 #pragma once
 
-#include "common.cuh"
+#include "activate.cuh"
 #include "params/matmul.h"
 
 // One matrix of x, and the matrix of weights that it meets.
@@ -17,10 +17,6 @@ INLINE Batch my_batch(const MatmulParams& p) {
 
 INLINE uint64_t weight_row(const Rows& weights, uint32_t row, const Batch& batch) {
     return row_of(weights, row, batch.w2, batch.w3);
-}
-
-INLINE float gated(uint32_t activation, float gate, float up) {
-    return (activation == FUNCTION_SILU ? silu(gate) : gelu(gate)) * up;
 }
 
 INLINE void store_product(const MatmulJob& job, uint32_t row, uint32_t column, const Batch& batch, float value) {

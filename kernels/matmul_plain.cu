@@ -58,6 +58,6 @@ KERNEL __launch_bounds__(PLAIN_TILE_THREADS, 2) void matmul_plain(const MatmulPa
         const int m = i / EACH, n = i % EACH;
         const uint32_t row = first_row + m * SIDE + low, column = first_column + n * SIDE + high;
         if (row >= job.rows || column >= p.columns || (glu && m >= 2)) continue;
-        store_product(job, row, column, batch, glu ? gated(p.activation, sums[m][n], sums[m % 2 + 2][n]) : sums[m][n]);
+        store_product(job, row, column, batch, glu ? ::glu(p.activation, sums[m][n], sums[m % 2 + 2][n]) : sums[m][n]);
     }
 }

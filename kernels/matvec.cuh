@@ -87,7 +87,7 @@ INLINE void multiply_pairs(const MatmulParams& p, const Batch& batch, const Colu
                     if (!is_up) gate = value;
                     if (apart && !is_up) break;
                     if (together) value = __shfl_xor_sync(ALL_LANES, value, 1);
-                    if (glu) value = gated(p.activation, gate, value);
+                    if (glu) value = ::glu(p.activation, gate, value);
                     const uint32_t column = pass + lane_column();
                     if (team.lane < 8 && column < columns.count && !(together && second) && row + second <= last) {
                         store_product(job, row + second, columns.first + (COLUMNS == 1 ? 0 : column), batch, value);

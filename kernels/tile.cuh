@@ -54,7 +54,7 @@ INLINE void store_tile(const MatmulParams& p, const MatmulJob& job, const Batch&
                        scale(column);
             };
             store_product(job, row, column, batch,
-                          glu ? gated(p.activation, value(lane), value(lane + 16)) : value(lane));
+                          glu ? ::glu(p.activation, value(lane), value(lane + 16)) : value(lane));
         }
     }
 }

@@ -7,7 +7,7 @@ enum RowsGeometry {
     MAX_TERMS = 4,
 };
 
-// out = function(a, b), or function(a) * b for an activation.
+// out = function(a, b). With a b, an activation stands for the GLU that it gates. A clamp is from scale to bias.
 typedef struct ElementwiseParams {
     Extent extent;
     Rows a;

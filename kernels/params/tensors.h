@@ -42,6 +42,12 @@ enum Function {
     FUNCTION_SIGMOID,
     FUNCTION_TANH,
     FUNCTION_SOFTPLUS,
+    FUNCTION_EXP,
+    FUNCTION_LOG,
+    FUNCTION_SQRT,
+    FUNCTION_GELU_ERF,
+    FUNCTION_CLAMP,
+    FUNCTION_CLAMPED_SWIGLU,
 };
 
 // A tensor with contiguous rows, and the strides of its dimensions 1 to 3.

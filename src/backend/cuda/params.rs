@@ -26,6 +26,12 @@ pub const FUNCTION_RELU: Function = 8;
 pub const FUNCTION_SIGMOID: Function = 9;
 pub const FUNCTION_TANH: Function = 10;
 pub const FUNCTION_SOFTPLUS: Function = 11;
+pub const FUNCTION_EXP: Function = 12;
+pub const FUNCTION_LOG: Function = 13;
+pub const FUNCTION_SQRT: Function = 14;
+pub const FUNCTION_GELU_ERF: Function = 15;
+pub const FUNCTION_CLAMP: Function = 16;
+pub const FUNCTION_CLAMPED_SWIGLU: Function = 17;
 pub type Function = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]

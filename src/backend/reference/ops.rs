@@ -1,7 +1,7 @@
 //! Each op, written as its definition.
 
 use super::{attention::attention, experts, recurrent, view::View};
-use crate::graph::{BinaryOp, NormKind, Op, Rope, RopeMode, UnaryOp};
+use crate::graph::{BinaryOp, GluOp, NormKind, Op, Rope, RopeMode, UnaryOp};
 use crate::{Result, dtype};
 
 pub(super) fn compute(op: Op, sources: &[View], out: &View) -> Result<()> {
@@ -17,8 +17,11 @@ pub(super) fn compute(op: Op, sources: &[View], out: &View) -> Result<()> {
         Op::Scale { scale, bias } => map_rows(x, out, |row| {
             row.iter().map(|value| value * f64::from(scale) + f64::from(bias)).collect()
         }),
+        Op::Clamp { min, max } => {
+            map_rows(x, out, |row| row.iter().map(|value| value.clamp(min.into(), max.into())).collect())
+        }
         Op::Unary(op) => map_rows(x, out, |row| row.iter().map(|&value| unary(op, value)).collect()),
-        Op::Glu(op) => zip_rows(x, &sources[1], out, |gate, up| unary(op.activation(), gate) * up),
+        Op::Glu(op) => zip_rows(x, &sources[1], out, |gate, up| glu(op, gate, up)),
         Op::Norm { kind, eps } => map_rows(x, out, |row| norm(kind, eps.into(), row)),
         Op::SoftMax { scale } => soft_max(x, sources.get(1), scale.into(), out),
         Op::Rope(attributes) => rope(x, &sources[1], sources.get(2), attributes, out),
@@ -69,6 +72,35 @@ pub(super) fn unary(op: UnaryOp, x: f64) -> f64 {
         UnaryOp::Sigmoid => 1.0 / (1.0 + (-x).exp()),
         UnaryOp::Tanh => x.tanh(),
         UnaryOp::Softplus => x.max(0.0) + (-x.abs()).exp().ln_1p(),
+        UnaryOp::Exp => x.exp(),
+        UnaryOp::Log => x.ln(),
+        UnaryOp::Sqrt => x.sqrt(),
+        UnaryOp::GeluErf => x * normal_below(x),
+    }
+}
+
+/// The chance that a standard normal number is below `x`: a half, plus the density times `x + x³/3 + x⁵/15 + …`.
+fn normal_below(x: f64) -> f64 {
+    if x.abs() > 8.0 {
+        return f64::from(x > 0.0);
+    }
+    let (mut term, mut series) = (x, x);
+    for odd in (3..300).step_by(2) {
+        term *= x * x / f64::from(odd);
+        series += term;
+    }
+    0.5 + series * (-0.5 * x * x).exp() / std::f64::consts::TAU.sqrt()
+}
+
+fn glu(op: GluOp, gate: f64, up: f64) -> f64 {
+    match op {
+        GluOp::SwiGlu => unary(UnaryOp::Silu, gate) * up,
+        GluOp::GeGlu => unary(UnaryOp::Gelu, gate) * up,
+        GluOp::GeGluErf => unary(UnaryOp::GeluErf, gate) * up,
+        GluOp::ClampedSwiGlu => {
+            let gate = gate.clamp(f64::NEG_INFINITY, 7.0);
+            gate * unary(UnaryOp::Sigmoid, 1.702 * gate) * (up.clamp(-7.0, 7.0) + 1.0)
+        }
     }
 }
 

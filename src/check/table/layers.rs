@@ -114,6 +114,12 @@ pub(super) fn mul_mat_glu(table: &mut Table) {
             add(table, GluOp::GeGlu, [dtype; 2], size);
             table.note("gelu");
         }
+        for (op, name) in [(GluOp::GeGluErf, "gelu_erf"), (GluOp::ClampedSwiGlu, "clamped")] {
+            for tokens in [1, 3, 8, 9] {
+                add(table, op, [dtype; 2], [33, tokens]);
+                table.note(name);
+            }
+        }
     }
 }
 

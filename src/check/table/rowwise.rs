@@ -4,7 +4,7 @@ use super::{SOME_SLICE_TYPES, Table, fitted, real_types};
 use crate::check::source::{Home, Source, Strides, floats, source};
 use crate::check::tolerance::Tolerance;
 use crate::check::values::Values;
-use crate::{DType, Graph, NodeId, Result, SplitAxis};
+use crate::{DType, GluOp, Graph, NodeId, Result, SplitAxis};
 
 type Unary = fn(&mut Graph, NodeId) -> Result<NodeId>;
 type Binary = fn(&mut Graph, NodeId, NodeId) -> Result<NodeId>;
@@ -37,6 +37,42 @@ fn unary_within(table: &mut Table, tolerance: Tolerance, op: Unary) {
 
 pub(super) fn unary(table: &mut Table, op: Unary) {
     unary_within(table, Tolerance::F32, op);
+}
+
+/// Every other value of the first row is one that arithmetic treats specially.
+const SPECIAL: Values = Values::Pattern("special", |normal, column, row| {
+    let special = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY, 0.0, -0.0];
+    if row == 0 && column % 2 == 0 { special[column / 2 % special.len()] } else { normal }
+});
+
+/// A function of each element that is also checked at zero, the infinities and NaN.
+pub(super) fn of_any_value(table: &mut Table, op: Unary) {
+    unary(table, op);
+    table.add([floats([37, 2]).values(SPECIAL)], Tolerance::F32, move |graph, nodes| op(graph, nodes[0]));
+}
+
+pub(super) fn clamped_swiglu(table: &mut Table) {
+    let op: Binary = |graph, gate, up| graph.glu(GluOp::ClampedSwiGlu, gate, up);
+    binary(table, op);
+    let past_the_limits = Values::Uneven(7.0);
+    for values in [[past_the_limits; 2], [SPECIAL, past_the_limits], [past_the_limits, SPECIAL]] {
+        let sources = values.map(|values| floats([100, 3]).values(values));
+        table.add(sources, Tolerance::F32, move |graph, nodes| op(graph, nodes[0], nodes[1]));
+    }
+}
+
+pub(super) fn pad(table: &mut Table) {
+    let mut add = |x: Source, before: [usize; 4], after: [usize; 4]| {
+        table.add([x], Tolerance::F32, move |graph, nodes| graph.pad(nodes[0], before, after));
+        table.note(format_args!("{before:?} {after:?}"));
+    };
+    for x in sources().into_iter().filter(|x| x.shape[1] > 3 || x.dtype != DType::F32) {
+        add(x, [2, 0, 0, 0], [3, 1, 0, 0]);
+    }
+    for x in [floats([7, 4, 3, 2]).values(SPECIAL), source(DType::I32, [7, 4, 3, 2])] {
+        add(x.clone(), [1, 2, 3, 1], [2, 0, 1, 1]);
+        add(x, [0; 4], [0; 4]);
+    }
 }
 
 /// The second source is positive, so that it may divide.

@@ -31,6 +31,32 @@ impl Graph {
         let dtype = self.dtype(x)?;
         self.cast(x, if dtype.is_quantized() { DType::F32 } else { dtype })
     }
+
+    /// Surrounds `x` with zeros: along each axis, `before` of them in front and `after` behind.
+    ///
+    /// `x` must not be empty. It keeps its type, unless that is quantised: then it becomes `f32`.
+    pub fn pad(&mut self, x: NodeId, before: [usize; 4], after: [usize; 4]) -> Result<NodeId> {
+        if self.shape(x)?.elements() == 0 {
+            return Err(self.rule_error("pad", "it needs one or more elements", &[x]));
+        }
+        let axes: Vec<_> = (0..4).filter(|&axis| before[axis] > 0 || after[axis] > 0).collect();
+        if axes.is_empty() {
+            return self.contiguous(x);
+        }
+        let mut padded = if self.dtype(x)?.is_quantized() { self.contiguous(x)? } else { x };
+        // Graphs have no constants, but the greatest of one element is at index 0, even if it is NaN.
+        let corner = (0..4).try_fold(padded, |part, axis| self.narrow(part, axis, 0..1))?;
+        let corner = self.cast(corner, DType::F32)?;
+        let index = self.argmax(corner)?;
+        let zero = self.cast(index, self.dtype(padded)?)?;
+        for axis in axes {
+            let shape = self.shape(padded)?;
+            let mut zeros = |len| (len > 0).then(|| self.view(zero, shape.with(axis, len), [0; 4], 0));
+            let parts = [zeros(before[axis]), Some(Ok(padded)), zeros(after[axis])];
+            padded = self.concat(&parts.into_iter().flatten().collect::<Result<Vec<_>>>()?, axis)?;
+        }
+        Ok(padded)
+    }
 }
 
 /// A cast is a copy without a destination.

@@ -35,9 +35,17 @@ pub enum UnaryOp {
     Tanh,
     /// `ln(1 + exp(x))`
     Softplus,
+    /// `e` to the power of `x`.
+    Exp,
+    /// The natural logarithm: minus infinity at zero, and NaN below it.
+    Log,
+    /// The square root: NaN below zero.
+    Sqrt,
+    /// The exact GELU: `x * (1 + erf(x / √2)) / 2`.
+    GeluErf,
 }
 
-/// A gated linear unit: `activation(gate) * up`.
+/// A gated linear unit: `activation(gate) * up`, unless the variant says otherwise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum GluOp {
@@ -45,15 +53,10 @@ pub enum GluOp {
     SwiGlu,
     /// Gated by [`UnaryOp::Gelu`].
     GeGlu,
-}
-
-impl GluOp {
-    pub(crate) fn activation(self) -> UnaryOp {
-        match self {
-            Self::SwiGlu => UnaryOp::Silu,
-            Self::GeGlu => UnaryOp::Gelu,
-        }
-    }
+    /// Gated by [`UnaryOp::GeluErf`].
+    GeGluErf,
+    /// gpt-oss's: `g * sigmoid(1.702 * g) * (u + 1)`, where `g` is `gate` capped at 7, and `u` is `up` clamped to ±7.
+    ClampedSwiGlu,
 }
 
 impl Graph {
@@ -87,12 +90,17 @@ impl Graph {
         self.add_op(Op::Scale { scale, bias }, &[x], None)
     }
 
+    /// Raises each element to `min` and lowers it to `max`. Either may be infinite. NaN stays NaN.
+    pub fn clamp(&mut self, x: NodeId, min: f32, max: f32) -> Result<NodeId> {
+        self.add_op(Op::Clamp { min, max }, &[x], None)
+    }
+
     /// Applies a function to each element.
     pub fn unary(&mut self, op: UnaryOp, x: NodeId) -> Result<NodeId> {
         self.add_op(Op::Unary(op), &[x], None)
     }
 
-    /// `activation(gate) * up`.
+    /// Gates `up`, element by element.
     pub fn glu(&mut self, op: GluOp, gate: NodeId, up: NodeId) -> Result<NodeId> {
         self.add_op(Op::Glu(op), &[gate, up], None)
     }
@@ -136,6 +144,26 @@ impl Definition for Scale {
     }
 }
 
+pub(super) struct Clamp {
+    pub min: f32,
+    pub max: f32,
+}
+
+impl Definition for Clamp {
+    fn properties(&self) -> Properties {
+        Properties { name: "clamp", ..Scale.properties() }
+    }
+
+    fn result(&self, operands: &[Signature]) -> Rule<Signature> {
+        need(self.min <= self.max, "the bounds must be numbers, and the lower must come first")?;
+        Scale.result(operands)
+    }
+
+    fn cuts(&self, cut: Cut) -> Option<OperandAxes> {
+        cut.alike()
+    }
+}
+
 impl Definition for UnaryOp {
     fn properties(&self) -> Properties {
         let name = match self {
@@ -145,6 +173,10 @@ impl Definition for UnaryOp {
             Self::Sigmoid => "sigmoid",
             Self::Tanh => "tanh",
             Self::Softplus => "softplus",
+            Self::Exp => "exp",
+            Self::Log => "log",
+            Self::Sqrt => "sqrt",
+            Self::GeluErf => "gelu_erf",
         };
         Properties { name, class: Class::Elementwise, cost: Cost::Traffic }
     }
@@ -163,6 +195,8 @@ impl Definition for GluOp {
         let name = match self {
             Self::SwiGlu => "swiglu",
             Self::GeGlu => "geglu",
+            Self::GeGluErf => "geglu_erf",
+            Self::ClampedSwiGlu => "clamped_swiglu",
         };
         Properties { name, class: Class::Elementwise, cost: Cost::Traffic }
     }

@@ -54,6 +54,8 @@ pub(crate) enum Op {
     Binary(BinaryOp),
     /// `[x]`: `x * scale + bias`.
     Scale { scale: f32, bias: f32 },
+    /// `[x]`: see [`Graph::clamp`](crate::Graph::clamp).
+    Clamp { min: f32, max: f32 },
     /// `[x]`
     Unary(UnaryOp),
     /// `[gate, up]`, of one shape.
@@ -104,6 +106,7 @@ impl Op {
             Self::ExpertShares(ref routing) => routing,
             Self::Binary(ref op) => op,
             Self::Scale { .. } => &elementwise::Scale,
+            Self::Clamp { min, max } => &elementwise::Clamp { min, max },
             Self::Unary(ref op) => op,
             Self::Glu(ref op) => op,
             Self::Norm { kind, eps } => &rowwise::Norm { kind, eps },

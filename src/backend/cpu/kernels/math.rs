@@ -64,6 +64,33 @@ fn activate<S: Floats>(op: UnaryOp, x: f32) -> f32 {
             let closed = 1.0 - 2.0 / (exp::<S>(2.0 * x) + 1.0);
             if x.abs() < 0.3 { series } else { closed }
         }
+        // The square reaches both ends of the range of `f32`, which `exp` doesn't.
+        UnaryOp::Exp => {
+            let root = exp::<S>(0.5 * x);
+            root * root
+        }
+        UnaryOp::Log => x.ln(),
+        UnaryOp::Sqrt => x.sqrt(),
+        UnaryOp::GeluErf => {
+            // The normal distribution's tail to within 1e-7, by formula 26.2.17 of Abramowitz and Stegun.
+            const TAIL: [f32; 6] = [1.330_274_5, -1.821_255_9, 1.781_477_9, -0.356_563_78, 0.319_381_53, 0.0];
+            let density = 0.5 * FRAC_2_PI.sqrt() * exp::<S>(-0.5 * x * x);
+            let tail = density * polynomial::<S, _>(1.0 / mul_add::<S>(0.231_641_9, x.abs(), 1.0), TAIL);
+            x * if x < 0.0 { tail } else { 1.0 - tail }
+        }
+    }
+}
+
+#[inline(always)]
+fn glu<S: Floats>(op: GluOp, gate: f32, up: f32) -> f32 {
+    match op {
+        GluOp::SwiGlu => activate::<S>(UnaryOp::Silu, gate) * up,
+        GluOp::GeGlu => activate::<S>(UnaryOp::Gelu, gate) * up,
+        GluOp::GeGluErf => activate::<S>(UnaryOp::GeluErf, gate) * up,
+        GluOp::ClampedSwiGlu => {
+            let gate = gate.clamp(f32::NEG_INFINITY, 7.0);
+            gate / (1.0 + exp::<S>(-1.702 * gate)) * (up.clamp(-7.0, 7.0) + 1.0)
+        }
     }
 }
 
@@ -81,7 +108,8 @@ macro_rules! specialized {
 
 #[inline(always)]
 pub(super) fn unary<S: Floats>(op: UnaryOp, x: &[f32], out: &mut [f32]) {
-    specialized!(op: UnaryOp::Silu, UnaryOp::Gelu, UnaryOp::Relu, UnaryOp::Sigmoid, UnaryOp::Tanh, UnaryOp::Softplus => {
+    use UnaryOp::*;
+    specialized!(op: Silu, Gelu, Relu, Sigmoid, Tanh, Softplus, Exp, Log, Sqrt, GeluErf => {
         for (out, &x) in out.iter_mut().zip(x) {
             *out = activate::<S>(op, x);
         }
@@ -90,9 +118,9 @@ pub(super) fn unary<S: Floats>(op: UnaryOp, x: &[f32], out: &mut [f32]) {
 
 #[inline(always)]
 pub(super) fn gated<S: Floats>(op: GluOp, gate: &[f32], up: &[f32], out: &mut [f32]) {
-    specialized!(op: GluOp::SwiGlu, GluOp::GeGlu => {
-        for ((out, &gate), up) in out.iter_mut().zip(gate).zip(up) {
-            *out = activate::<S>(op.activation(), gate) * up;
+    specialized!(op: GluOp::SwiGlu, GluOp::GeGlu, GluOp::GeGluErf, GluOp::ClampedSwiGlu => {
+        for ((out, &gate), &up) in out.iter_mut().zip(gate).zip(up) {
+            *out = glu::<S>(op, gate, up);
         }
     })
 }

@@ -49,6 +49,7 @@ pub(super) fn need(task: &Task, kernels: &dyn Kernels) -> Need {
             | Op::SetRows { .. }
             | Op::Binary(_)
             | Op::Scale { .. }
+            | Op::Clamp { .. }
             | Op::Unary(_)
             | Op::Glu(_)
             | Op::Norm { .. }
@@ -100,6 +101,7 @@ fn run(kernel: Kernel, sources: &[View], out: &View, turns: &[f64], crew: &mut C
         Kernel::Op(Op::DeltaRule { scale }) => recurrent::delta_rule(scale, sources, out, crew),
         Kernel::Op(Op::Binary(op)) => rows::binary(op, x, &sources[1], out, crew),
         Kernel::Op(Op::Scale { scale, bias }) => rows::scale(scale, bias, x, out, crew),
+        Kernel::Op(Op::Clamp { min, max }) => rows::clamp(min, max, x, out, crew),
         Kernel::Op(Op::Unary(op)) => rows::unary(op, x, out, crew),
         Kernel::Op(Op::Glu(op)) => rows::glu(op, x, &sources[1], out, crew),
         Kernel::Op(Op::Norm { kind, eps }) | Kernel::Fused(Fused::NormAffine { kind, eps }) => {

@@ -23,6 +23,12 @@ pub(super) fn scale(scale: f32, bias: f32, x: &View, out: &View, crew: &mut Crew
     });
 }
 
+pub(super) fn clamp(min: f32, max: f32, x: &View, out: &View, crew: &mut Crew) {
+    crew.rows(out, x.shape[0], |at, out, _| {
+        out.iter_mut().zip(x.row(at)).for_each(|(out, x)| *out = x.clamp(min, max));
+    });
+}
+
 pub(super) fn unary(op: UnaryOp, x: &View, out: &View, crew: &mut Crew) {
     let kernels = crew.kernels;
     crew.rows(out, EXP_COST * x.shape[0], |at, out, _| kernels.unary(op, x.row(at), out));

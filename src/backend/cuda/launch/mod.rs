@@ -197,7 +197,10 @@ impl Plan<'_> {
             }
             Kernel::Op(Op::Binary(op)) => self.elementwise(rows::binary(op), [0.0; 2], sources, out),
             Kernel::Op(Op::Unary(op)) => self.elementwise(rows::unary(op), [0.0; 2], sources, out),
-            Kernel::Op(Op::Glu(op)) => self.elementwise(rows::unary(op.activation()), [0.0; 2], sources, out),
+            Kernel::Op(Op::Glu(op)) => self.elementwise(rows::glu(op), [0.0; 2], sources, out),
+            Kernel::Op(Op::Clamp { min, max }) => {
+                self.elementwise(params::FUNCTION_CLAMP, [min, max], sources, out)
+            }
             Kernel::Op(Op::Scale { scale, bias }) => {
                 self.elementwise(params::FUNCTION_SCALE, [scale, bias], sources, out)
             }

@@ -5,7 +5,7 @@ use bytemuck::Pod;
 use super::{GRID_LIMIT, Plan, WARP, extent, params};
 use crate::graph::NormKind;
 use crate::sched::Operand;
-use crate::{BinaryOp, UnaryOp};
+use crate::{BinaryOp, GluOp, UnaryOp};
 
 const THREADS: usize = 256;
 
@@ -26,6 +26,20 @@ pub(super) fn unary(op: UnaryOp) -> u32 {
         UnaryOp::Sigmoid => params::FUNCTION_SIGMOID,
         UnaryOp::Tanh => params::FUNCTION_TANH,
         UnaryOp::Softplus => params::FUNCTION_SOFTPLUS,
+        UnaryOp::Exp => params::FUNCTION_EXP,
+        UnaryOp::Log => params::FUNCTION_LOG,
+        UnaryOp::Sqrt => params::FUNCTION_SQRT,
+        UnaryOp::GeluErf => params::FUNCTION_GELU_ERF,
+    }
+}
+
+/// The `kind` that the kernels' `glu` takes.
+pub(super) fn glu(op: GluOp) -> u32 {
+    match op {
+        GluOp::SwiGlu => params::FUNCTION_SILU,
+        GluOp::GeGlu => params::FUNCTION_GELU,
+        GluOp::GeGluErf => params::FUNCTION_GELU_ERF,
+        GluOp::ClampedSwiGlu => params::FUNCTION_CLAMPED_SWIGLU,
     }
 }
 

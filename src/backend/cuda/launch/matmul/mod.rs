@@ -105,7 +105,7 @@ impl<'a, 'b> Matmul<'a, 'b> {
             len: len as u32,
             columns: columns as u32,
             n2: n2 as u32,
-            activation: products.glu.map_or(params::FUNCTION_NONE, |glu| rows::unary(glu.activation())),
+            activation: products.glu.map_or(params::FUNCTION_NONE, rows::glu),
             ..Default::default()
         };
         if let Some((weight, eps)) = &products.norm {
