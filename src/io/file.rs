@@ -11,7 +11,7 @@ use rayon::prelude::*;
 use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
 use super::{
-    FileTensor, Metadata, fp8, gguf, safetensors,
+    FileTensor, Metadata, fp8, gguf, mxfp4, safetensors,
     shards::{self, Index},
     sniff,
     tensor::{self, Header, Source, StoredType},
@@ -129,7 +129,16 @@ impl TensorFile {
     /// `block` is `quantization_config.weight_block_size`: the rows, then the columns, that share a scale.
     /// A scale that is missing, of the wrong shape, negative or not finite is an error.
     pub fn join_fp8_scales(&mut self, block: [usize; 2]) -> Result<()> {
-        let tensors = fp8::join_all(self, block)?;
+        self.replace(fp8::join_all(self, block)?)
+    }
+
+    /// Turns each `NAME_blocks` of a Hugging Face checkpoint and its `NAME_scales` into one tensor of type `mxfp4`,
+    /// under the first name. No value changes.
+    pub fn join_mxfp4_scales(&mut self) -> Result<()> {
+        self.replace(mxfp4::join_all(self)?)
+    }
+
+    fn replace(&mut self, tensors: Vec<FileTensor>) -> Result<()> {
         self.fingerprint.take();
         self.index.clear();
         self.tensors.clear();
@@ -275,8 +284,10 @@ fn hash_tensor(tensor: &FileTensor) -> Result<u128> {
     }
     tensor.shape.iter().for_each(|&size| hasher.update(&(size as u64).to_le_bytes()));
     hasher.update(tensor.window()?);
-    if let Source::Scaled(scaled) = &tensor.source {
-        hasher.update(scaled.scales.window()?);
+    match &tensor.source {
+        Source::Scaled(scaled) => hasher.update(scaled.scales.window()?),
+        Source::Mxfp4(halves) => hasher.update(halves.scales.window()?),
+        Source::Absent | Source::Window(_) => {}
     }
     Ok(hasher.digest128())
 }

@@ -54,7 +54,8 @@ fn join(codes: &FileTensor, scales: &FileTensor, block: [usize; 2]) -> Result<Fi
         [columns, rows] => Ok([rows, columns]),
         _ => Err(tensor.error(format!("it should have 2 dimensions, not {}", tensor.shape().len()))),
     };
-    let ([rows, columns], shape) = (dimensions(codes)?, dimensions(scales)?);
+    let [rows, columns] = dimensions(codes)?;
+    let shape = if matches!(scales.shape(), [] | [1]) { [1, 1] } else { dimensions(scales)? };
     let dtype = match scales.dtype() {
         Ok(dtype) if dtype.is_float() => DType::FP8,
         _ if scales.type_name() == POWERS_OF_TWO => DType::FP8_UE8M0,

@@ -14,6 +14,7 @@ pub mod hub;
 mod importance;
 pub mod limits;
 mod metadata;
+mod mxfp4;
 mod npy;
 mod safetensors;
 mod shards;

@@ -6,6 +6,7 @@ use super::{
     Metadata,
     cursor::{Fault, INTERRUPTED, Parsed, malformed},
     fp8::Scaled,
+    mxfp4::Halves,
 };
 use crate::{DType, Error, MappedBytes, Result};
 
@@ -32,6 +33,7 @@ pub(super) enum Source {
     Absent,
     Window(MappedBytes),
     Scaled(Arc<Scaled>),
+    Mxfp4(Arc<Halves>),
 }
 
 /// A tensor in a [`TensorFile`](super::TensorFile). It keeps its bytes alive, and cloning copies none.
@@ -75,10 +77,12 @@ impl FileTensor {
     }
 
     /// The bytes, aligned for their type: a window of the file, unless that would be misaligned or
-    /// FP8 codes have to be joined with their scales, when each call makes a copy.
+    /// FP8 or MXFP4 codes have to be joined with their scales, when each call makes a copy.
     pub fn data(&self) -> Result<MappedBytes> {
-        if let Source::Scaled(scaled) = &self.source {
-            return scaled.pack(self);
+        match &self.source {
+            Source::Scaled(scaled) => return scaled.pack(self),
+            Source::Mxfp4(halves) => return halves.pack(self),
+            Source::Absent | Source::Window(_) => {}
         }
         let window = self.window()?;
         if window.as_ptr().addr().is_multiple_of(self.alignment()) {
@@ -96,6 +100,7 @@ impl FileTensor {
         match &self.source {
             Source::Window(window) => Ok(window),
             Source::Scaled(scaled) => scaled.codes.window(),
+            Source::Mxfp4(halves) => halves.codes.window(),
             Source::Absent => Err(Error::Invalid(format!(
                 "tensor {:?} has no data, because only the header of {} was read",
                 self.name,
