@@ -31,19 +31,25 @@ pub(in crate::sched) fn find_pairs(graph: &Graph, free: impl Fn(usize) -> bool) 
         graph,
         taken: (0..graph.tensors.len()).map(|i| !free(i)).collect(),
         writers: HashMap::new(),
+        pairs: Vec::new(),
     };
     for id in graph.ids().filter(|&id| graph.at(id).destination.is_some()) {
         search.writers.entry(graph.at(id).root).or_default().push(id);
     }
     // Heads that share a key in turn make the cut repeat, so the columns may have to be taken in sections.
     let sections: BTreeSet<_> = graph.ids().map(|id| repeats(graph, id, 0)).collect();
-    let mut pairs = Vec::new();
     for node in graph.nodes.iter().filter(|node| node.op().is_some_and(Op::is_product)) {
-        if let Some(pair) =
+        if let Some((pair, lender)) =
             sections.iter().find_map(|&count| search.trace(node.sources[0], node.sources[1], count))
         {
             pair.segments.iter().for_each(|segment| search.taken[segment.tensor] = true);
-            pairs.push(pair);
+            match lender.map(|lender| &mut search.pairs[lender]) {
+                Some(lender) => {
+                    lender.units = gcd(lender.units, pair.units);
+                    lender.segments.extend(pair.segments);
+                }
+                None => search.pairs.push(pair),
+            }
         }
     }
     // Every device needs the whole of what is normalised. A matrix that gives that is a block by itself.
@@ -54,13 +60,13 @@ pub(in crate::sched) fn find_pairs(graph: &Graph, free: impl Fn(usize) -> bool) 
         {
             let units = graph.tensors[tensor].shape[0];
             search.taken[tensor] = true;
-            pairs.push(Pair {
+            search.pairs.push(Pair {
                 units,
                 segments: vec![Segment { tensor, axis: SplitAxis::Columns, range: 0..units }],
             });
         }
     }
-    pairs
+    search.pairs
 }
 
 struct Search<'a> {
@@ -68,6 +74,7 @@ struct Search<'a> {
     taken: Vec<bool>,
     /// By root: the nodes that write into it.
     writers: HashMap<NodeId, Vec<NodeId>>,
+    pairs: Vec<Pair>,
 }
 
 impl Search<'_> {
@@ -77,8 +84,9 @@ impl Search<'_> {
         (!self.taken[tensor] && spec.role == Role::Matrix && spec.shape.elements() > 0).then_some(tensor)
     }
 
-    /// Supposes that `w` is cut by columns, and follows that cut back from `x` to stored tensors.
-    fn trace(&self, w: NodeId, x: NodeId, sections: usize) -> Option<Pair> {
+    /// Supposes that `w` is cut by columns, and follows that cut back from `x` to stored tensors. A block that reads
+    /// an earlier one's cache must be cut as that is, so it comes with the index of that pair.
+    fn trace(&self, w: NodeId, x: NodeId, sections: usize) -> Option<(Pair, Option<usize>)> {
         let graph = self.graph;
         let (tensor, columns) = (self.free_matrix(w)?, graph.at(w).shape()[0]);
         if !columns.is_multiple_of(sections) {
@@ -89,6 +97,7 @@ impl Search<'_> {
         let segments = ranges.clone().map(|range| Segment { tensor, axis: SplitAxis::Columns, range });
         let mut pair = Pair { units: 0, segments: segments.collect() };
         let (mut pending, mut seen) = (ranges.map(|range| (x, 0, range)).collect::<Vec<_>>(), HashSet::new());
+        let mut lender = None;
         while let Some((id, axis, range)) = pending.pop() {
             if !seen.insert((id, axis, range.clone())) {
                 continue;
@@ -100,7 +109,11 @@ impl Search<'_> {
                 Kind::Tensor(tensor) => {
                     let cut = match (graph.tensors[tensor].role, axis) {
                         (Role::Weight, _) if self.taken[tensor] || axis > 1 => continue,
-                        _ if self.taken[tensor] => return None,
+                        _ if self.taken[tensor] => {
+                            let owner = self.pair_with_state(tensor, axis, &range)?;
+                            (*lender.get_or_insert(owner) == owner).then_some(())?;
+                            continue;
+                        }
                         (Role::Matrix | Role::State | Role::Weight, 1) => SplitAxis::Rows,
                         (Role::State | Role::Weight, 0) => SplitAxis::Columns,
                         _ => return None,
@@ -144,7 +157,16 @@ impl Search<'_> {
         let has_rows = pair.segments[sections..]
             .iter()
             .any(|segment| graph.tensors[segment.tensor].role == Role::Matrix);
-        (has_rows && pair.segments.iter().all(|segment| self.is_tiled(&pair, segment))).then_some(pair)
+        (has_rows && pair.segments.iter().all(|segment| self.is_tiled(&pair, segment)))
+            .then_some((pair, lender))
+    }
+
+    /// The index of the pair that keeps state and shares out this very range of a tensor.
+    fn pair_with_state(&self, tensor: usize, axis: usize, range: &Range<usize>) -> Option<usize> {
+        self.pairs.iter().position(|Pair { segments, .. }| {
+            segments.iter().any(|own| (own.tensor, own.axis.index(), &own.range) == (tensor, axis, range))
+                && segments.iter().any(|own| self.graph.tensors[own.tensor].role == Role::State)
+        })
     }
 
     /// The cut in a writer's result that matches a cut in the stored tensor that it writes.
