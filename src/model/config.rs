@@ -10,7 +10,7 @@ pub const MAX_CONTEXT: usize = 1 << 22;
 /// The context of a model that could take more, unless the user asks for more.
 const DEFAULT_CONTEXT: usize = 4096;
 
-/// A model's sizes.
+/// A model's sizes. Where its layers differ, each is the greatest.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Config {
@@ -36,7 +36,7 @@ pub struct Config {
     pub trained_context: usize,
     /// The longest context that gives right answers here.
     pub max_context: usize,
-    /// How many keys a token sees in the layers that have a sliding window.
+    /// How many keys a token sees in a sliding window, unless the architecture knows that only some layers have it.
     pub(super) window: Option<usize>,
     /// What sets `max_context`, to follow "because".
     pub(super) context_limit: &'static str,
@@ -46,7 +46,11 @@ impl Config {
     pub(super) fn read(checkpoint: &Checkpoint) -> Result<Self> {
         let width = checkpoint.count("embedding_length")?;
         let heads = checkpoint.count("attention.head_count")?;
-        let kv_heads = checkpoint.optional_count("attention.head_count_kv")?.unwrap_or(heads);
+        let most = |setting| match checkpoint.layer_counts(setting)? {
+            Some(counts) => Ok(counts.into_iter().max()),
+            None => checkpoint.optional_count(setting),
+        };
+        let kv_heads = most("attention.head_count_kv")?.unwrap_or(heads);
         let head_size = checkpoint.optional_count("attention.key_length")?.unwrap_or(width / heads);
         let value_size = checkpoint.optional_count("attention.value_length")?.unwrap_or(head_size);
         if head_size == 0 || !heads.is_multiple_of(kv_heads) {
@@ -59,10 +63,8 @@ impl Config {
             return Err(checkpoint.fault(reason));
         }
         let experts = Experts::read(checkpoint)?;
-        let feed_forward = match experts {
-            Some(experts) => checkpoint.optional_count("feed_forward_length")?.unwrap_or(experts.neurons),
-            None => checkpoint.count("feed_forward_length")?,
-        };
+        let feed_forward = most("feed_forward_length")?.or(experts.map(|experts| experts.neurons));
+        let feed_forward = feed_forward.map_or_else(|| checkpoint.count("feed_forward_length"), Ok)?;
 
         let vocabulary = match checkpoint.weight("token_embd.weight")?.shape() {
             &[_, rows @ 1..=MAX_COUNT] => rows,
@@ -71,7 +73,7 @@ impl Config {
             }
         };
 
-        let mut config = Self {
+        Ok(Self {
             architecture: checkpoint.architecture.clone(),
             layers: checkpoint.count("block_count")?,
             width,
@@ -85,13 +87,7 @@ impl Config {
             max_context: MAX_CONTEXT,
             window: checkpoint.optional_count("attention.sliding_window")?,
             context_limit: "that is the limit for any model",
-        };
-        // A Qwen's file doesn't say which layers have the window. While the whole context fits, it hides nothing.
-        if let Some(window) = config.window.filter(|_| config.architecture != "llama") {
-            config
-                .limit_context(window, "its sliding window ends there, in layers that the file doesn't name");
-        }
-        Ok(config)
+        })
     }
 
     pub(super) fn limit_context(&mut self, tokens: usize, because: &'static str) {

@@ -72,8 +72,7 @@ impl Net<'_> {
     /// The experts that the layer's router chooses for each token of `x`.
     pub fn route(&mut self, x: NodeId) -> Result<Route> {
         let Experts { count, chosen, routing, .. } = self.experts()?;
-        let router = self.weight("ffn_gate_inp.weight", Role::Weight, &[self.graph.shape(x)?[0], count])?;
-        let logits = self.graph.mul_mat(router, x)?;
+        let logits = self.small_product("ffn_gate_inp", x, count)?;
         let logits = self.add_bias("ffn_gate_inp", logits)?;
         self.graph.route(logits, chosen, routing)
     }
@@ -132,7 +131,8 @@ impl Net<'_> {
         self.graph.glu(glu, gate, up)
     }
 
-    fn experts(&self) -> Result<Experts> {
+    /// The model's experts, which it must have.
+    pub fn experts(&self) -> Result<Experts> {
         let checkpoint = self.parts.checkpoint;
         let missing = || checkpoint.fault(format!("{} is missing or 0", checkpoint.key("expert_count")));
         self.parts.config.experts.ok_or_else(missing)

@@ -41,6 +41,8 @@ pub(super) struct Net<'a> {
     pub layer: Option<usize>,
     /// For an MTP block: what the last layer gives for every token, whether that gives logits or not.
     pub every_row: Option<NodeId>,
+    /// By layer: its keys and values, with those of this pass.
+    pub caches: HashMap<usize, [NodeId; 2]>,
     embeddings: Option<NodeId>,
     /// How many tokens reach the output head.
     rows: usize,
@@ -78,6 +80,7 @@ impl<'a> Net<'a> {
             weights: HashMap::new(),
             layer: None,
             every_row: None,
+            caches: HashMap::new(),
             embeddings: None,
             rows,
         }
@@ -110,9 +113,22 @@ impl<'a> Net<'a> {
     /// layer's number, and then what `transform` makes of each token alone.
     pub fn layers(
         &mut self,
-        mut x: NodeId,
+        x: NodeId,
         mix: impl Fn(&mut Self, usize, NodeId) -> Result<NodeId>,
         transform: impl Fn(&mut Self, NodeId) -> Result<NodeId>,
+    ) -> Result<NodeId> {
+        self.whole_layers(x, mix, |net, _, x| {
+            let transformed = transform(net, x)?;
+            net.graph.add(transformed, x)
+        })
+    }
+
+    /// As [`layers`](Self::layers), but what `finish` makes of each token is the layer's whole result.
+    pub fn whole_layers(
+        &mut self,
+        mut x: NodeId,
+        mix: impl Fn(&mut Self, usize, NodeId) -> Result<NodeId>,
+        finish: impl Fn(&mut Self, usize, NodeId) -> Result<NodeId>,
     ) -> Result<NodeId> {
         let tokens = self.graph.shape(x)?[1];
         for layer in 0..self.parts.config.layers {
@@ -123,20 +139,24 @@ impl<'a> Net<'a> {
             if layer + 1 == self.parts.config.layers && self.rows < tokens {
                 // The wanted rows still go by themselves, so that they round as they do without the block.
                 if self.parts.mtp_block().is_some() {
-                    let transformed = transform(self, x)?;
-                    self.every_row = Some(self.graph.add(transformed, x)?);
+                    self.every_row = Some(finish(self, layer, x)?);
                 }
-                x = match &self.inputs {
-                    Some(inputs) => self.graph.get_rows(x, inputs.wanted)?,
-                    None => self.graph.narrow(x, 1, tokens - self.rows..tokens)?,
-                };
+                x = self.wanted_rows(x)?;
             }
-            let transformed = transform(self, x)?;
-            x = self.graph.add(transformed, x)?;
+            x = finish(self, layer, x)?;
         }
         self.layer = None;
         self.every_row.get_or_insert(x);
         Ok(x)
+    }
+
+    /// Of a row for each token, those of the tokens that give logits.
+    pub fn wanted_rows(&mut self, x: NodeId) -> Result<NodeId> {
+        let tokens = self.graph.shape(x)?[1];
+        match &self.inputs {
+            Some(inputs) => self.graph.get_rows(x, inputs.wanted),
+            None => self.graph.narrow(x, 1, tokens - self.rows..tokens),
+        }
     }
 
     /// The file's weight `name`, which must have this shape.
@@ -201,6 +221,13 @@ impl<'a> Net<'a> {
         }
         let product = self.graph.mul_mat(matrix, x)?;
         self.add_bias(module, product)
+    }
+
+    /// `x` times a matrix that is not worth an exchange. It keeps its type, and in `tensor` mode each device has it all.
+    pub fn small_product(&mut self, module: &str, x: NodeId, outputs: usize) -> Result<NodeId> {
+        let matrix =
+            self.weight(&format!("{module}.weight"), Role::Weight, &[self.graph.shape(x)?[0], outputs])?;
+        self.graph.mul_mat(matrix, x)
     }
 
     /// RMS norm along the rows of `x`, with the weight of `module`.

@@ -1,20 +1,35 @@
 //! The blocks that carry something from token to token: attention over a cache, and recurrent state.
 
 use super::{Memory, net::Net};
-use crate::{AttentionOptions, DType, NodeId, Result, UnaryOp};
+use crate::{AttentionOptions, DType, Error, NodeId, Result, UnaryOp};
 
 /// The longest runs of a key, and of a value, that are rotated together.
 const ROTATIONS: [usize; 2] = [256, 128];
+
+/// What a layer attends to.
+pub(super) enum Keys {
+    /// Its own cache, once these keys and values are in it.
+    New(NodeId, NodeId),
+    /// The cache of an earlier layer that remembers as it does.
+    OfLayer(usize),
+}
+
+/// The [`AttentionOptions`] that are the architecture's to choose.
+#[derive(Default)]
+pub(super) struct Scores {
+    pub scale: Option<f32>,
+    pub sinks: Option<NodeId>,
+}
 
 impl Net<'_> {
     /// Stores `k` and `v` in the layer's cache, and lets each query attend to its sequence up to its own token. All
     /// three are `[head size, heads, tokens]`, and the result is `[heads · head size, tokens]`.
     pub fn attend(&mut self, q: NodeId, k: NodeId, v: NodeId) -> Result<NodeId> {
-        self.attend_with([q, k, v], AttentionOptions::default())
+        self.attend_with(q, Keys::New(k, v), Scores::default())
     }
 
-    /// As [`attend`](Self::attend), with the scale, sinks and soft cap of `scores`.
-    pub fn attend_with(&mut self, [q, k, v]: [NodeId; 3], scores: AttentionOptions) -> Result<NodeId> {
+    /// As [`attend`](Self::attend), with any keys and scores.
+    pub fn attend_with(&mut self, q: NodeId, keys: Keys, scores: Scores) -> Result<NodeId> {
         let (shape, cache) = (self.graph.shape(q)?, self.cache);
         let window = if let Memory::Window(window) = self.memory() { Some(window) } else { None };
         let ring = window.and_then(|window| cache.ring(window));
@@ -26,7 +41,7 @@ impl Net<'_> {
             Some(inputs) => (inputs.rows, AttentionOptions::ranged(inputs.ranges)),
         };
         (options.window, options.ring) = (window, ring);
-        (options.scale, options.sinks, options.soft_cap) = (scores.scale, scores.sinks, scores.soft_cap);
+        (options.scale, options.sinks) = (scores.scale, scores.sinks);
         let height = ring.map_or(cache.context, |ring| ring * cache.sequences);
 
         // A rotation keeps the product of a query and a key, and is its own inverse.
@@ -35,9 +50,20 @@ impl Net<'_> {
                 true => net.graph.hadamard(x, ROTATIONS[side].min(1 << shape[0].trailing_zeros())),
                 false => Ok(x),
             };
-        let (q, k, v) = (rotate(self, q, 0)?, rotate(self, k, 0)?, rotate(self, v, 1)?);
-        let keys = self.remember("cache_k", cache.types()[0], k, rows, height)?;
-        let values = self.remember("cache_v", cache.types()[1], v, rows, height)?;
+        let q = rotate(self, q, 0)?;
+        let [keys, values] = match keys {
+            Keys::New(k, v) => {
+                let (k, v) = (rotate(self, k, 0)?, rotate(self, v, 1)?);
+                let keys = self.remember("cache_k", cache.types()[0], k, rows, height)?;
+                let both = [keys, self.remember("cache_v", cache.types()[1], v, rows, height)?];
+                self.caches.insert(self.layer.unwrap_or(0), both);
+                both
+            }
+            Keys::OfLayer(layer) => *self
+                .caches
+                .get(&layer)
+                .ok_or_else(|| Error::Invalid(format!("layer {layer} has no cache to share")))?,
+        };
         let queries = self.graph.permute(q, [0, 2, 1, 3])?;
         let mixed = self.graph.attention(queries, keys, values, options)?;
         let mixed = rotate(self, mixed, 1)?;

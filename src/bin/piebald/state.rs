@@ -84,7 +84,9 @@ fn next_turn(tokenizer: &Tokenizer, text: &str, has_ended: bool) -> Result<Vec<u
     let messages = [Message::user("a"), Message::assistant("b"), Message::user(text)];
     let (opening, whole) = (tokenizer.encode_chat(&messages[..1])?, tokenizer.encode_chat(&messages)?);
     let answer = opening.iter().zip(&whole).take_while(|(a, b)| a == b).count();
-    let end = whole[answer..].iter().position(|&token| tokenizer.is_end(token)).ok_or_else(|| {
+    // gpt-oss closes its past answers with the token that otherwise ends only a section.
+    let closes = |&token: &u32| tokenizer.is_end(token) || tokenizer.decode(&[token]) == "<|end|>";
+    let end = whole[answer..].iter().position(closes).ok_or_else(|| {
         Error::Unsupported(
             "the chat template has no token that ends an answer; add the next turn with --raw".into(),
         )

@@ -1,16 +1,17 @@
 //! Llama and its close kin. Mistral is the same model, and may have a window. Qwen2 adds biases to Q, K and V, and Qwen3 a norm
-//! on each head of Q and K. Mixtral and Qwen3-MoE have experts in place of the feed-forward block.
+//! on each head of Q and K. Mixtral and Qwen3-MoE have experts in place of the feed-forward block, and Ministral 3
+//! has a temperature.
 
 use std::sync::Arc;
 
-use super::{Architecture, rope::Rotation};
+use super::{Architecture, attention::Attention, rope::Rotation, temperature::Temperature};
 use crate::model::{
     Config, Memory,
     checkpoint::Checkpoint,
     experts::SharedGate,
     net::{Head, Net},
 };
-use crate::{AttentionOptions, GluOp, NodeId, Result, RopeMode};
+use crate::{GluOp, Result, RopeMode};
 
 pub(super) struct Llama {
     pub eps: f32,
@@ -22,19 +23,33 @@ pub(super) struct Llama {
     interleaves_in_gguf: bool,
     head_norms: bool,
     window: Option<usize>,
+    temperature: Option<Temperature>,
 }
 
 pub(super) fn read(checkpoint: &Checkpoint, config: &mut Config) -> Result<Arc<dyn Architecture>> {
-    Ok(Arc::new(Llama::read(checkpoint, config, config.architecture == "llama")?))
+    Ok(Arc::new(Llama::read(
+        checkpoint,
+        config,
+        matches!(config.architecture.as_str(), "llama" | "mistral3"),
+    )?))
 }
 
 impl Architecture for Llama {
     fn forward(&self, net: &mut Net, config: &Config) -> Result<Head> {
+        let attention = Attention {
+            head_norms: self.head_norms,
+            scale: self.attention_scale,
+            query_factors: self
+                .temperature
+                .as_ref()
+                .map_or(Ok(None), |temperature| temperature.factors(net))?,
+            ..Attention::plain(config, &self.rotation, self.eps)
+        };
         let x = net.embed()?;
         let x = net.scale(x, self.embedding_scale)?;
         let x = net.layers(
             x,
-            |net, _, x| self.attention(net, config, x),
+            |net, _, x| attention.apply(net, x),
             |net, x| {
                 let x = net.rms_norm("ffn_norm", x, self.eps)?;
                 net.feed_forward(x, GluOp::SwiGlu, SharedGate::None)
@@ -68,29 +83,7 @@ impl Llama {
             interleaves_in_gguf,
             head_norms: config.architecture.starts_with("qwen3"),
             window: config.window,
+            temperature: Temperature::read(checkpoint, config)?,
         })
-    }
-
-    fn attention(&self, net: &mut Net, config: &Config, x: NodeId) -> Result<NodeId> {
-        let x = net.rms_norm("attn_norm", x, self.eps)?;
-        let q = net.linear("attn_q", x, config.heads * config.head_size)?;
-        let k = net.linear("attn_k", x, config.kv_heads * config.head_size)?;
-        let v = net.linear("attn_v", x, config.kv_heads * config.head_size)?;
-        let q = self.positioned(net, "attn_q_norm", q)?;
-        let k = self.positioned(net, "attn_k_norm", k)?;
-        let v = net.split_heads(v)?;
-        let mut scores = AttentionOptions::default();
-        scores.scale = self.attention_scale;
-        let mixed = net.attend_with([q, k, v], scores)?;
-        net.linear("attn_output", mixed, config.width)
-    }
-
-    /// Queries or keys, split into heads and rotated to their positions.
-    fn positioned(&self, net: &mut Net, norm: &str, x: NodeId) -> Result<NodeId> {
-        let mut heads = net.split_heads(x)?;
-        if self.head_norms {
-            heads = net.rms_norm(norm, heads, self.eps)?;
-        }
-        self.rotation.apply(net, heads)
     }
 }

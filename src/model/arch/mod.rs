@@ -1,16 +1,27 @@
 //! The architectures. Each is one file and one row of the table here, and `NAME_hf.rs` has the names and settings
 //! of its Hugging Face checkpoints.
 
+mod attention;
 mod experts_hf;
+mod gemma3;
+mod gemma3_hf;
+mod gemma4;
+mod gemma4_hf;
 mod gpt2;
 mod gpt2_hf;
+mod gpt_oss;
+mod gpt_oss_hf;
 mod granite;
+mod layer_types_hf;
 mod llama;
 mod llama_hf;
+mod mistral3_hf;
 mod qwen35;
 mod qwen35_hf;
 mod rope;
 mod rope_hf;
+mod temperature;
+mod windows;
 
 use std::sync::Arc;
 
@@ -76,6 +87,14 @@ const ARCHITECTURES: &[(&str, Reader, &[ModelType])] = &[
     ("qwen35", qwen35::read, &[qwen35_hf::MULTIMODAL, qwen35_hf::TEXT]),
     ("qwen35moe", qwen35::read, &[qwen35_hf::MULTIMODAL_EXPERTS, qwen35_hf::TEXT_EXPERTS]),
     ("granitemoe", granite::read, &[experts_hf::GRANITE, experts_hf::GRANITE_SHARED]),
+    ("mistral3", llama::read, &[mistral3_hf::MULTIMODAL, mistral3_hf::TEXT]),
+    ("gemma3", gemma3::read, &[gemma3_hf::MULTIMODAL, gemma3_hf::TEXT]),
+    (
+        "gemma4",
+        gemma4::read,
+        &[gemma4_hf::MULTIMODAL, gemma4_hf::TEXT, gemma4_hf::UNIFIED, gemma4_hf::UNIFIED_TEXT],
+    ),
+    ("gpt-oss", gpt_oss::read, &[gpt_oss_hf::GPT_OSS]),
     ("gpt2", gpt2::read, &[gpt2_hf::GPT2]),
 ];
 
@@ -93,5 +112,10 @@ pub(super) fn read(checkpoint: &Checkpoint) -> Result<(Arc<dyn Architecture>, Co
         return Err(checkpoint.fault(reason));
     };
     let mut config = Config::read(checkpoint)?;
-    Ok((reader(checkpoint, &mut config)?, config))
+    let architecture = reader(checkpoint, &mut config)?;
+    // A Qwen's file doesn't say which layers have the window. While the whole context fits, it hides nothing.
+    if let Some(window) = config.window.filter(|_| !matches!(wanted.as_str(), "llama" | "mistral3")) {
+        config.limit_context(window, "its sliding window ends there, in layers that the file doesn't name");
+    }
+    Ok((architecture, config))
 }

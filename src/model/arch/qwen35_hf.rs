@@ -5,7 +5,7 @@
 
 use serde_json::json;
 
-use super::{experts_hf, rope_hf};
+use super::{experts_hf, layer_types_hf, rope_hf};
 use crate::model::checkpoint::{ConfigJson, ModelType, Naming, Regroup, Translation, Weight};
 use crate::{Result, RopeSections, io::FileTensor};
 
@@ -102,7 +102,8 @@ fn settings(model: &mut Translation, kv_heads: u32) -> Result<()> {
     model.copy_count("hidden_size", "embedding_length")?;
     model.copy_count("num_attention_heads", "attention.head_count")?;
     let layers = model.copy_count("num_hidden_layers", "block_count")?;
-    model.set("full_attention_interval", attention_interval(config, layers)?);
+    let interval = layer_types_hf::interval(config, layers, "linear_attention")?;
+    model.set("full_attention_interval", interval.or(config.count("full_attention_interval")?).unwrap_or(4));
 
     let head_size = config.count("head_dim")?.unwrap_or(256);
     model.set("attention.head_count_kv", config.count("num_key_value_heads")?.unwrap_or(kv_heads));
@@ -142,27 +143,6 @@ fn delta_heads(config: &ConfigJson) -> Result<(u32, u32)> {
         )));
     }
     Ok((keys, values))
-}
-
-/// `layer_types` overrides the interval, and is refused unless an interval describes it.
-fn attention_interval(config: &ConfigJson, layers: u32) -> Result<u32> {
-    let Some(types) = config.texts("layer_types")? else {
-        return Ok(config.count("full_attention_interval")?.unwrap_or(4));
-    };
-    if types.len() != layers as usize {
-        let reason = format!("layer_types has {} entries, but num_hidden_layers is {layers}", types.len());
-        return Err(config.fault(reason));
-    }
-    let interval = 1 + types.iter().take_while(|&&kind| kind == "linear_attention").count();
-    let expected = |layer| if (layer + 1) % interval == 0 { "full_attention" } else { "linear_attention" };
-    match (0..types.len()).find(|&layer| types[layer] != expected(layer)) {
-        None => Ok(interval as u32),
-        Some(layer) => Err(config.fault(format!(
-            "layer_types has {:?} for layer {layer}; supported: linear_attention, with full_attention at a \
-             fixed interval",
-            types[layer]
-        ))),
-    }
 }
 
 /// A text token's three positions are equal, so `transformers` turns every pair alike whatever the sections.

@@ -6,7 +6,20 @@ use crate::model::{Config, Weight, checkpoint::Checkpoint, net::Net};
 use crate::{NodeId, Result, Rope, RopeMode, RopeSections};
 
 /// The `rope.scaling.*` settings that are honoured, or that change nothing.
-const SCALING_SETTINGS: &[&str] = &["type", "factor", "original_context_length", "finetuned"];
+const SCALING_SETTINGS: &[&str] = &[
+    "type",
+    "factor",
+    "original_context_length",
+    "finetuned",
+    "yarn_beta_fast",
+    "yarn_beta_slow",
+    "yarn_log_multiplier",
+    "yarn_truncate",
+];
+
+pub(super) const DEFAULT_BASE: f32 = 10_000.0;
+/// A divisor that holds a pair still.
+pub(super) const STILL: f32 = 1e30;
 
 pub(super) struct Rotation {
     rope: Rope,
@@ -17,7 +30,7 @@ pub(super) struct Rotation {
 impl Rotation {
     pub fn read(checkpoint: &Checkpoint, config: &Config, mode: RopeMode) -> Result<Self> {
         let dims = checkpoint.optional_count("rope.dimension_count")?.unwrap_or(config.head_size);
-        let base = checkpoint.optional_number("rope.freq_base")?.unwrap_or(10_000.0);
+        let base = checkpoint.optional_number("rope.freq_base")?.unwrap_or(DEFAULT_BASE);
         let mut rope = Rope::new(mode, dims, base);
         let mut factors = checkpoint.get("rope_freqs.weight").cloned();
 
@@ -33,10 +46,11 @@ impl Rotation {
                 );
             }
             Some("yarn") => {
-                let original = checkpoint.optional_count("rope.scaling.original_context_length")?;
-                let divisors = yarn_factors(rope, factor, original.unwrap_or(config.trained_context));
-                factors = Some(Weight::computed("rope_yarn", divisors));
-                rope.magnitude = 1.0 + 0.1 * factor.max(1.0).ln();
+                factors =
+                    Some(Weight::computed("rope_yarn", yarn_factors(checkpoint, config, rope, factor)?));
+                let growth = |multiplier: f32| 1.0 + 0.1 * multiplier * factor.max(1.0).ln();
+                let undone = checkpoint.optional_number("rope.scaling.yarn_log_multiplier")?;
+                rope.magnitude = growth(1.0) / undone.map_or(1.0, growth);
             }
             Some(other) => {
                 return Err(checkpoint
@@ -45,6 +59,14 @@ impl Rotation {
         }
         check_scaling_settings(checkpoint)?;
         Ok(Self { rope, factors })
+    }
+
+    /// That of the layers with a window, where they have their own. They see no distance that needs scaling.
+    pub fn of_windows(checkpoint: &Checkpoint, config: &Config, mode: RopeMode) -> Result<Self> {
+        let dims = checkpoint.optional_count("rope.dimension_count_swa")?;
+        let dims = dims.or(checkpoint.optional_count("rope.dimension_count")?).unwrap_or(config.head_size);
+        let base = checkpoint.optional_number("rope.freq_base_swa")?.unwrap_or(DEFAULT_BASE);
+        Ok(Self { rope: Rope::new(mode, dims, base), factors: None })
     }
 
     /// Applies multi-section rope to text, where a token's first three positions are one number and its
@@ -58,7 +80,7 @@ impl Rotation {
                     checkpoint.fault(format!("rope scaling with the sections {sections:?} is not supported"))
                 );
             }
-            let divisors = pairs.map(|pair| if is_still(pair) { 1e30 } else { 1.0 });
+            let divisors = pairs.map(|pair| if is_still(pair) { STILL } else { 1.0 });
             self.factors = Some(Weight::computed("rope_sections", divisors.collect()));
         }
         Ok(self)
@@ -83,17 +105,28 @@ fn check_scaling_settings(checkpoint: &Checkpoint) -> Result<()> {
     }
 }
 
-/// YaRN leaves alone the pairs that turn 32 times or more in the original context, slows those that turn
-/// less than once by `factor`, and blends the two frequencies linearly over the pairs in between.
-fn yarn_factors(rope: Rope, factor: f32, original_context: usize) -> Vec<f32> {
-    let dims = rope.dims as f32;
-    let pair_turning =
-        |turns: f32| dims * (original_context as f32 / (turns * TAU)).ln() / (2.0 * rope.base.ln());
-    let first = pair_turning(32.0).floor().max(0.0);
-    let last = pair_turning(1.0).ceil().min(dims - 1.0);
+/// The context that the model had before it was stretched.
+pub(super) fn original_context(checkpoint: &Checkpoint, config: &Config) -> Result<usize> {
+    Ok(checkpoint.optional_count("rope.scaling.original_context_length")?.unwrap_or(config.trained_context))
+}
+
+/// YaRN leaves alone the pairs that turn many times in the original context, slows those that turn few times by
+/// `factor`, and blends the two frequencies linearly over the pairs in between.
+fn yarn_factors(checkpoint: &Checkpoint, config: &Config, rope: Rope, factor: f32) -> Result<Vec<f32>> {
+    let (dims, original) = (rope.dims as f32, original_context(checkpoint, config)? as f32);
+    let pair_turning = |turns: f32| dims * (original / (turns * TAU)).ln() / (2.0 * rope.base.ln());
+    let first = pair_turning(checkpoint.optional_number("rope.scaling.yarn_beta_fast")?.unwrap_or(32.0));
+    let last = pair_turning(checkpoint.optional_number("rope.scaling.yarn_beta_slow")?.unwrap_or(1.0));
+    // gpt-oss was trained on a ramp that ends between two pairs, which its first GGUF files don't say.
+    let truncates = checkpoint.metadata().optional(&checkpoint.key("rope.scaling.yarn_truncate"))?;
+    let (first, last) = match truncates.unwrap_or(config.architecture != "gpt-oss") {
+        true => (first.floor(), last.ceil()),
+        false => (first, last),
+    };
+    let (first, last) = (first.max(0.0), last.min(dims - 1.0));
     let divisor = |pair: usize| {
         let slowed = ((pair as f32 - first) / (last - first).max(0.001)).clamp(0.0, 1.0);
         1.0 / (1.0 - slowed + slowed / factor)
     };
-    (0..rope.dims / 2).map(divisor).collect()
+    Ok((0..rope.dims / 2).map(divisor).collect())
 }

@@ -4,15 +4,25 @@ use std::f32::consts::TAU;
 
 use serde_json::{Value, json};
 
+use super::layer_types_hf::{FULL, SLIDING};
+use super::rope::{DEFAULT_BASE, STILL};
 use crate::Result;
 use crate::model::checkpoint::{ConfigJson, Translation, Weight};
 
+/// `transformers` 5 gathers in the second what earlier versions have in the first and beside it.
+const SECTIONS: [&str; 2] = ["rope_scaling", "rope_parameters"];
+
 /// Translates rope that turns the whole of each head.
 pub(super) fn settings(model: &mut Translation, head_size: u32) -> Result<()> {
+    settings_with_base(model, head_size, DEFAULT_BASE)
+}
+
+/// As [`settings`], for a family whose default base is another.
+pub(super) fn settings_with_base(model: &mut Translation, head_size: u32, base: f32) -> Result<()> {
     for place in places(model.config())? {
         place.allow_only("partial_rotary_factor", &[json!(1)])?;
     }
-    frequencies(model, head_size)
+    frequencies(model, head_size, base)
 }
 
 /// Translates rope that turns the start of each head, by default `share` of it, and gives that length.
@@ -25,8 +35,46 @@ pub(super) fn partial_settings(model: &mut Translation, head_size: u32, share: f
             "partial_rotary_factor is {share}; it must give an even number from 2 to the head size, {head_size}"
         )));
     }
-    frequencies(model, rotated)?;
+    frequencies(model, rotated, DEFAULT_BASE)?;
     Ok(rotated)
+}
+
+/// Translates the rope of the layers with a window, in a family where they have their own.
+pub(super) fn window_settings(model: &mut Translation) -> Result<()> {
+    let config = model.config();
+    let mut base = config.number("rope_local_base_freq")?;
+    for key in SECTIONS {
+        let Some(own) = config.section(key)?.map(|all| all.section(SLIDING)).transpose()?.flatten() else {
+            continue;
+        };
+        own.allow_only("rope_type", &[json!("default")])?;
+        own.allow_only("partial_rotary_factor", &[json!(1)])?;
+        base = own.number("rope_theta")?.or(base);
+    }
+    model.set("rope.freq_base_swa", base.unwrap_or(DEFAULT_BASE));
+    Ok(())
+}
+
+/// Translates Gemma 4's rope in its full layers: it has the frequencies of the whole head, but turns only the first pairs.
+pub(super) fn proportional_settings(model: &mut Translation, head_size: u32) -> Result<()> {
+    let (mut base, mut share) = (1e6, 0.25);
+    if let Some(own) = scaling(model.config())? {
+        own.required("rope_type", ConfigJson::text)?;
+        own.allow_only("rope_type", &[json!("proportional")])?;
+        own.allow_only("factor", &[json!(1)])?;
+        base = own.required("rope_theta", ConfigJson::number)?;
+        share = own.number("partial_rotary_factor")?.unwrap_or(1.0);
+    }
+    let turning = (head_size as f32 * share) as u32 / 2;
+    let divisors = (0..head_size / 2).map(|pair| if pair < turning { 1.0 } else { STILL });
+    model.set("rope.freq_base", base);
+    model.add(Weight::computed("rope_freqs.weight", divisors.collect()));
+    Ok(())
+}
+
+/// Rope's own settings, for a family that would otherwise get the scaling of one of its models.
+pub(super) fn required_scaling(config: &ConfigJson) -> Result<ConfigJson> {
+    scaling(config)?.ok_or_else(|| config.fault("rope_parameters is missing"))
 }
 
 /// What `read` finds under `key`, wherever the file keeps it.
@@ -38,20 +86,32 @@ pub(super) fn setting<T>(
     places(config)?.iter().find_map(|place| read(place, key).transpose()).transpose()
 }
 
-/// Where a setting may be, in order of precedence. `transformers` 5 gathers in `rope_parameters` what earlier
-/// versions have in `rope_scaling` and beside it.
+/// Where a setting may be, in order of precedence. Where each type of layer has its own, they are the full layers'.
 fn places(config: &ConfigJson) -> Result<Vec<ConfigJson>> {
-    let places = [config.section("rope_scaling")?, config.section("rope_parameters")?, Some(config.clone())];
-    Ok(places.into_iter().flatten().collect())
+    let mut places = Vec::new();
+    for key in SECTIONS {
+        if let Some(all) = config.section(key)? {
+            places.push(all.section(FULL)?.unwrap_or(all));
+        }
+    }
+    places.push(config.clone());
+    Ok(places)
 }
 
-fn frequencies(model: &mut Translation, rotated: u32) -> Result<()> {
+/// The first of the places, unless that is the whole file.
+fn scaling(config: &ConfigJson) -> Result<Option<ConfigJson>> {
+    let mut places = places(config)?;
+    places.pop();
+    Ok(places.into_iter().next())
+}
+
+fn frequencies(model: &mut Translation, rotated: u32, usual_base: f32) -> Result<()> {
     let config = model.config();
-    let base = setting(config, "rope_theta", ConfigJson::number)?.unwrap_or(10_000.0);
+    let base = setting(config, "rope_theta", ConfigJson::number)?.unwrap_or(usual_base);
     model.set("rope.dimension_count", rotated);
     model.set("rope.freq_base", base);
 
-    let Some(scaling) = config.section("rope_scaling")?.or(config.section("rope_parameters")?) else {
+    let Some(scaling) = scaling(config)? else {
         return Ok(());
     };
     let factor = || scaling.required("factor", ConfigJson::number);
@@ -63,17 +123,9 @@ fn frequencies(model: &mut Translation, rotated: u32) -> Result<()> {
             model.set("rope.scaling.factor", factor()?);
         }
         Some("yarn") => {
-            let defaults = [("beta_fast", json!(32)), ("beta_slow", json!(1)), ("truncate", json!(true))];
-            let absent = ["attention_factor", "mscale", "mscale_all_dim"].map(|key| (key, Value::Null));
-            defaults
-                .into_iter()
-                .chain(absent)
-                .try_for_each(|(key, value)| scaling.allow_only(key, &[value]))?;
+            yarn_settings(model, &scaling)?;
             model.set("rope.scaling.type", "yarn");
             model.set("rope.scaling.factor", factor()?);
-            if let Some(original) = scaling.count("original_max_position_embeddings")? {
-                model.set("rope.scaling.original_context_length", original);
-            }
         }
         Some("llama3") => {
             model.add(Weight::computed("rope_freqs.weight", llama3_factors(&scaling, base, rotated)?));
@@ -84,6 +136,31 @@ fn frequencies(model: &mut Translation, rotated: u32) -> Result<()> {
                 format!("unknown rope scaling {kind:?}; the kinds are default, linear, llama3, yarn");
             return Err(config.fault(reason));
         }
+    }
+    Ok(())
+}
+
+fn yarn_settings(model: &mut Translation, scaling: &ConfigJson) -> Result<()> {
+    scaling.allow_only("attention_factor", &[Value::Null])?;
+    scaling.allow_only("mscale", &[json!(1)])?;
+    if let Some(original) = scaling.count("original_max_position_embeddings")? {
+        model.set("rope.scaling.original_context_length", original);
+    }
+    // Defaults go unsaid, so that a file that has no more than those also loads in releases that know no more.
+    for (key, usual) in [("beta_fast", 32.0), ("beta_slow", 1.0)] {
+        if let Some(turns) = scaling.number(key)?.filter(|&turns| turns != usual) {
+            model.set(&format!("rope.scaling.yarn_{key}"), turns);
+        }
+    }
+    let truncates = scaling.flag("truncate")?.unwrap_or(true);
+    if !truncates || model.model_type() == "gpt_oss" {
+        model.set("rope.scaling.yarn_truncate", truncates);
+    }
+    // `transformers` heeds the two only together.
+    if let (Some(_), Some(multiplier)) =
+        (scaling.number("mscale")?, scaling.unless_zero("mscale_all_dim", ConfigJson::number)?)
+    {
+        model.set("rope.scaling.yarn_log_multiplier", multiplier);
     }
     Ok(())
 }

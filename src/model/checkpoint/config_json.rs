@@ -66,6 +66,15 @@ impl ConfigJson {
         })
     }
 
+    /// What `read` finds under `key`, where 0 turns a feature off and so counts as absent.
+    pub fn unless_zero<T>(&self, key: &str, read: fn(&Self, &str) -> Result<Option<T>>) -> Result<Option<T>> {
+        if self.object[key].as_f64() == Some(0.0) { Ok(None) } else { read(self, key) }
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.object.as_object().into_iter().flat_map(|object| object.keys().map(String::as_str))
+    }
+
     /// What `read` finds under `key`, which must be there.
     pub fn required<'a, T>(&'a self, key: &str, read: fn(&'a Self, &str) -> Result<Option<T>>) -> Result<T> {
         read(self, key)?.ok_or_else(|| self.fault(format!("{}{key} is missing", self.prefix)))

@@ -8,7 +8,7 @@ use std::{
 
 use serde_json::json;
 
-use super::{ConfigJson, Naming, Weight, naming::Names};
+use super::{ConfigJson, MAX_COUNT, Naming, Weight, naming::Names};
 use crate::{
     Result,
     io::{Metadata, TensorFile, Value},
@@ -49,10 +49,7 @@ pub(super) fn translate(folder: &Path, file: &mut TensorFile) -> Result<(Folder,
     if let Some(quantization) =
         config.section("quantization_config")?.or(text.section("quantization_config")?)
     {
-        quantization.required("quant_method", ConfigJson::text)?;
-        quantization.allow_only("quant_method", &[json!("fp8")])?;
-        quantization.allow_only("fmt", &[json!("e4m3")])?;
-        file.join_fp8_scales(quantization.required("weight_block_size", ConfigJson::pair)?)?;
+        join_scales(&quantization, file)?;
     }
 
     let mut translation = Translation {
@@ -68,6 +65,16 @@ pub(super) fn translate(folder: &Path, file: &mut TensorFile) -> Result<(Folder,
     translation.rename(&config, &names, file)?;
     let Translation { metadata, weights, .. } = translation;
     Ok((Folder { path: folder.to_owned(), metadata, names }, weights))
+}
+
+fn join_scales(quantization: &ConfigJson, file: &mut TensorFile) -> Result<()> {
+    quantization.allow_only("quant_method", &[json!("fp8"), json!("mxfp4")])?;
+    if quantization.required("quant_method", ConfigJson::text)? == "mxfp4" {
+        return file.join_mxfp4_scales();
+    }
+    quantization.allow_only("fmt", &[json!("e4m3")])?;
+    // Without blocks, a whole matrix has one scale.
+    file.join_fp8_scales(quantization.pair("weight_block_size")?.unwrap_or([MAX_COUNT; 2]))
 }
 
 /// A checkpoint on its way to GGUF's terms.
@@ -102,6 +109,13 @@ impl<'a> Translation<'a> {
     /// Copies a count that must be there, and returns it.
     pub fn copy_count(&mut self, key: &str, setting: &str) -> Result<u32> {
         let count = self.config.required(key, ConfigJson::count)?;
+        self.set(setting, count);
+        Ok(count)
+    }
+
+    /// Copies a count, or sets `default` if it is absent, and returns it.
+    pub fn copy_count_or(&mut self, key: &str, setting: &str, default: u32) -> Result<u32> {
+        let count = self.config.count(key)?.unwrap_or(default);
         self.set(setting, count);
         Ok(count)
     }

@@ -19,6 +19,8 @@ pub(in crate::model) enum JoinedQkv {
 #[derive(Clone, Copy)]
 enum Division {
     Halves,
+    /// The two parts' rows take turns. Only gpt-oss's checkpoints have that, so GGUF has no name for it.
+    Turns,
     /// The second part has a row for each column of `ssm_out`.
     DeltaNet,
     /// The queries have a row for each column of `attn_output`, and the keys and values share the rest.
@@ -30,6 +32,7 @@ const MERGED: &[(&str, Division, &[&str])] = &[
     ("attn_qkv_gate", Division::DeltaNet, &["attn_qkv", "attn_gate"]),
     ("ssm_beta_alpha", Division::Halves, &["ssm_beta", "ssm_alpha"]),
     ("ffn_gate_up_exps", Division::Halves, &["ffn_gate_exps", "ffn_up_exps"]),
+    ("ffn_gate_up_pairs", Division::Turns, &["ffn_gate_exps", "ffn_up_exps"]),
     ("ffn_gate_up_shexp", Division::Halves, &["ffn_gate_shexp", "ffn_up_shexp"]),
 ];
 
@@ -54,6 +57,11 @@ impl Checkpoint {
         let columns_of = |module| self.get(&format!("{layer}.{module}.weight"))?.shape().first().copied();
         let ends = match division {
             Division::Halves => vec![rows / 2, rows],
+            Division::Turns => {
+                let part =
+                    |(first, name)| weight.alternate(format!("{layer}.{name}.{kind}"), dimension, first);
+                return rows.is_multiple_of(2).then(|| names.iter().enumerate().map(part).collect());
+            }
             Division::DeltaNet => vec![rows.checked_sub(columns_of("ssm_out")?)?, rows],
             Division::Attention if qkv == JoinedQkv::Whole => return None,
             Division::Attention => {

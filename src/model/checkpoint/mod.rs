@@ -18,7 +18,7 @@ pub use weight::Weight;
 
 use crate::{
     Error, Result,
-    io::{Access, Format, Metadata, TensorFile},
+    io::{Access, Format, Metadata, TensorFile, Value},
 };
 
 /// The most that any count in a model's settings may be. It keeps products of a few counts within `usize`.
@@ -96,6 +96,25 @@ impl Checkpoint {
                 Err(self.fault(format!("{key} is {count}; the limit is {MAX_COUNT}")))
             }
             count => Ok(count.filter(|&count| count > 0)),
+        }
+    }
+
+    /// The list under `key`, if it has an entry for each layer.
+    pub fn one_a_layer<T>(&self, key: &str, list: Vec<T>, layers: usize) -> Result<Vec<T>> {
+        if list.len() == layers {
+            return Ok(list);
+        }
+        Err(self.fault(format!("{key} has {} entries for {layers} layers", list.len())))
+    }
+
+    /// A setting's count for each layer, if the file has a list of them.
+    pub fn layer_counts(&self, setting: &str) -> Result<Option<Vec<usize>>> {
+        let key = self.key(setting);
+        let Some(counts) = self.metadata().get(&key).and_then(Value::to) else { return Ok(None) };
+        let counts: Vec<usize> = self.one_a_layer(&key, counts, self.count("block_count")?)?;
+        match counts.iter().find(|count| !(1..=MAX_COUNT).contains(*count)) {
+            Some(count) => Err(self.fault(format!("{key} has {count}; a count is from 1 to {MAX_COUNT}"))),
+            None => Ok(Some(counts)),
         }
     }
 

@@ -20,7 +20,7 @@ pub struct Weight {
 #[derive(Clone)]
 enum Source {
     Stored(FileTensor),
-    /// A matrix that is stored column by column.
+    /// A matrix, or one for each expert, that is stored column by column.
     Transposed(FileTensor),
     /// A function of each stored float, as `f32`.
     Derived(FileTensor, fn(f32) -> f32),
@@ -82,8 +82,8 @@ impl Weight {
     pub(in crate::model) fn transposed(name: impl Into<String>, tensor: &FileTensor) -> Result<Self> {
         let dtype = tensor.dtype()?;
         match *tensor.shape() {
-            [columns, rows] if dtype.is_float() => {
-                Ok(Self::new(name, &[rows, columns], Source::Transposed(tensor.clone())))
+            [columns, rows, ref experts @ ..] if dtype.is_float() && !tensor.shape().contains(&0) => {
+                Ok(Self::new(name, &[&[rows, columns], experts].concat(), Source::Transposed(tensor.clone())))
             }
             _ => Err(Error::Unsupported(format!(
                 "{:?} is stored transposed, so it must be a matrix of f32, f16 or bf16, not {dtype} {:?}",
@@ -120,6 +120,15 @@ impl Weight {
         let mut shape = self.shape.clone();
         shape[dimension] = range.len();
         Self::new(name, &shape, Source::Part { whole: Arc::new(self.clone()), dimension, range })
+    }
+
+    /// The weight `name`, which is every second index of this one's `dimension`, from `first`.
+    pub(super) fn alternate(&self, name: String, dimension: usize, first: usize) -> Self {
+        let (inner, outer) = self.shape.split_at(dimension);
+        let in_pairs = [inner, &[2, outer.iter().product::<usize>() / 2]].concat();
+        let mut shape = self.shape.clone();
+        shape[dimension] /= 2;
+        Self { shape, ..Self { shape: in_pairs, ..self.clone() }.part(name, dimension, first..first + 1) }
     }
 
     /// With its heads in another order. If that moves none, its bytes stay in the mapped file.
@@ -226,16 +235,18 @@ fn transpose<T: Pod + Send + Sync>(tensor: &FileTensor) -> Result<MappedBytes> {
     const BAND: usize = 32;
     let (rows, row_len) = (tensor.shape()[0], tensor.shape()[1]);
     let bytes = tensor.data()?;
-    let columns: &[T] = bytemuck::cast_slice(&bytes);
-    MappedBytes::filled(bytes.len(), |matrix| {
-        let bands = bytemuck::cast_slice_mut::<_, T>(matrix).par_chunks_mut(BAND * row_len);
-        bands.enumerate().for_each(|(index, band)| {
-            for (position, column) in columns.chunks_exact(rows).enumerate() {
-                for (row, &value) in band.chunks_exact_mut(row_len).zip(&column[index * BAND..]) {
-                    row[position] = value;
+    let stored: &[T] = bytemuck::cast_slice(&bytes);
+    MappedBytes::filled(bytes.len(), |out| {
+        let matrices = bytemuck::cast_slice_mut::<_, T>(out).chunks_mut(rows * row_len);
+        for (matrix, columns) in matrices.zip(stored.chunks(rows * row_len)) {
+            matrix.par_chunks_mut(BAND * row_len).enumerate().for_each(|(index, band)| {
+                for (position, column) in columns.chunks_exact(rows).enumerate() {
+                    for (row, &value) in band.chunks_exact_mut(row_len).zip(&column[index * BAND..]) {
+                        row[position] = value;
+                    }
                 }
-            }
-        });
+            });
+        }
         Ok(())
     })
 }

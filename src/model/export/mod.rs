@@ -125,7 +125,7 @@ impl<'a> Job<'a> {
             Some((Role::Output, _)) => {
                 options.output_type.or(options.recipe.and_then(|r| r.head_type(row_len)))
             }
-            _ if name == "token_embd.weight" || name.ends_with("embed_tokens.weight") => {
+            _ if name.ends_with("token_embd.weight") || name.ends_with("embed_tokens.weight") => {
                 options.embedding_type.or(options.recipe.and_then(Recipe::embedding_type))
             }
             _ => None,

@@ -75,7 +75,9 @@ impl Tokenizer {
     /// Each id's spelling and type. llama.cpp needs one for every row of the embeddings.
     fn token_table(&self, vocabulary: usize, unknown: Option<u32>) -> Result<(Vec<String>, Vec<i32>)> {
         let added = self.pipeline.get_added_vocabulary().get_added_tokens_decoder();
-        let highest = self.pipeline.get_vocab(true).into_values().max().unwrap_or(0);
+        // Gemma 3's text models have no row for the image token, which the whole family's tokenizer has.
+        let is_needed = |id: &u32| !added.get(id).is_some_and(|added| added.content == "<image_soft_token>");
+        let highest = self.pipeline.get_vocab(true).into_values().filter(is_needed).max().unwrap_or(0);
         if highest as usize >= vocabulary {
             return Err(refuse(format!(
                 "it has a token {highest}, but the embeddings have {vocabulary} rows"
@@ -87,6 +89,8 @@ impl Tokenizer {
             let kind = match added.get(&id) {
                 _ if is_sentencepiece && Some(id) == unknown => UNKNOWN,
                 Some(added) if added.special => CONTROL,
+                // llama.cpp would print it as it is spelled. Merges lead to it in any case.
+                Some(added) if is_sentencepiece && added.content.contains('▁') => NORMAL,
                 Some(_) => USER_DEFINED,
                 None if is_sentencepiece && sentencepiece_byte(&token).is_some() => BYTE,
                 None => NORMAL,
@@ -126,9 +130,14 @@ impl Description {
     /// SentencePiece merges the pair whose piece scores highest, so the order of the merges gives scores.
     fn export_sentencepiece(&self, tokens: &[String], metadata: &mut Metadata) -> Result<()> {
         let mut space_first = false;
+        let mut has_spaces = true;
         for step in [steps(&self.normalizer), steps(&self.pre_tokenizer)].concat() {
             match step["type"].as_str() {
-                Some("Replace") if step["pattern"]["String"] == " " && step["content"] == "▁" => {}
+                Some("Replace") if step["pattern"]["String"] == " " && step["content"] == "▁" => {
+                    has_spaces = false
+                }
+                Some("Split")
+                    if step["pattern"]["String"] == " " && step["invert"] == false && !has_spaces => {}
                 Some("Prepend") if step["prepend"] == "▁" => space_first = true,
                 Some("Metaspace") if step["replacement"] == "▁" => {
                     space_first |= step["prepend_scheme"] != "never"

@@ -4,7 +4,7 @@ use std::{collections::HashMap, path::Path};
 
 use tokenizers::{
     AddedToken, SplitDelimiterBehavior,
-    models::bpe::{BPE, Vocab},
+    models::bpe::{BPE, BpeBuilder, Vocab},
     normalizers::{self, Prepend, Replace},
     pre_tokenizers::{
         self,
@@ -52,6 +52,11 @@ const TEKKEN_WORDS: &str = concat!(
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 );
+const GPT4O_WORDS: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+);
 
 pub(super) const WORD_RULES: &[WordRule] = &[
     WordRule { names: &["gpt-2"], patterns: &[GPT2_WORDS], whole_words: false, add_bos: false },
@@ -62,13 +67,14 @@ pub(super) const WORD_RULES: &[WordRule] = &[
         add_bos: false,
     },
     WordRule {
-        names: &["llama-bpe", "llama3", "llama-v3"],
+        names: &["llama-bpe", "llama3", "llama-v3", "pixtral"],
         patterns: &[LLAMA3_WORDS],
         whole_words: true,
         add_bos: true,
     },
     WordRule { names: &["smaug-bpe"], patterns: &[LLAMA3_WORDS], whole_words: false, add_bos: false },
     WordRule { names: &["tekken"], patterns: &[TEKKEN_WORDS], whole_words: true, add_bos: true },
+    WordRule { names: &["gpt-4o"], patterns: &[GPT4O_WORDS], whole_words: true, add_bos: false },
     WordRule {
         names: &["qwen2", "deepseek-r1-qwen"],
         patterns: &[QWEN2_WORDS],
@@ -85,11 +91,12 @@ impl Tokenizer {
         let mut tokenizer = match kind {
             Some("gpt2") => Vocabulary::read(metadata, path)?.byte_pairs(),
             Some("llama") => Vocabulary::read(metadata, path)?.sentencepiece(),
+            Some("gemma4") => Vocabulary::read(metadata, path)?.character_pairs(),
             None | Some("none" | "no_vocab") => Err(Error::format(path, "the file has no tokenizer")),
             Some(other) => Err(Error::format(
                 path,
                 format!(
-                    "unknown tokenizer {other:?}; the tokenizers are gpt2 (BPE) and llama (SentencePiece)"
+                    "unknown tokenizer {other:?}; the tokenizers are gpt2 and gemma4 (BPE), and llama (SentencePiece)"
                 ),
             )),
         }?;
@@ -98,7 +105,14 @@ impl Tokenizer {
     }
 }
 
-/// What both kinds of vocabulary store.
+/// Has `pipeline` spell spaces as SentencePiece does.
+fn mark_spaces(pipeline: &mut tokenizers::Tokenizer, space_first: bool) -> tokenizers::Result<()> {
+    let mut steps = vec![Replace::new(" ", "▁")?.into()];
+    steps.extend(space_first.then(|| Prepend::new("▁".into()).into()));
+    pipeline.with_normalizer(Some(normalizers::Sequence::new(steps))).map(drop)
+}
+
+/// What every kind of vocabulary stores.
 struct Vocabulary<'a> {
     metadata: &'a Metadata,
     path: &'a Path,
@@ -116,8 +130,8 @@ impl<'a> Vocabulary<'a> {
         Ok(vocabulary)
     }
 
-    fn byte_pairs(&self) -> Result<Tokenizer> {
-        let rule = self.word_rule()?;
+    /// The tokens with their merges.
+    fn merging(&self) -> Result<BpeBuilder> {
         let ids = self.ids();
         let mut merges = Vec::new();
         for merge in self.metadata.required::<Vec<&str>>("tokenizer.ggml.merges")? {
@@ -131,25 +145,35 @@ impl<'a> Vocabulary<'a> {
                 })?;
             merges.push((left.to_owned(), right.to_owned()));
         }
-        let pipeline = self.pipeline(
-            BPE::builder().vocab_and_merges(ids, merges).ignore_merges(rule.whole_words),
-            |pipeline| {
-                let mut steps = Vec::new();
-                for &pattern in rule.patterns {
-                    steps.push(
-                        Split::new(
-                            SplitPattern::Regex(pattern.into()),
-                            SplitDelimiterBehavior::Isolated,
-                            false,
-                        )?
+        Ok(BPE::builder().vocab_and_merges(ids, merges))
+    }
+
+    /// Gemma 4's: merges over the whole text in SentencePiece's spelling. The model always needs its opening token.
+    fn character_pairs(&self) -> Result<Tokenizer> {
+        Ok(Tokenizer {
+            pipeline: self
+                .pipeline(self.merging()?.byte_fallback(true), |pipeline| mark_spaces(pipeline, false))?,
+            sentencepiece: None,
+            spelling: Spelling::SentencePiece,
+            roles: Roles { add_bos: true, ..self.roles(Roles::default())? },
+            chat_template: None,
+        })
+    }
+
+    fn byte_pairs(&self) -> Result<Tokenizer> {
+        let rule = self.word_rule()?;
+        let pipeline = self.pipeline(self.merging()?.ignore_merges(rule.whole_words), |pipeline| {
+            let mut steps = Vec::new();
+            for &pattern in rule.patterns {
+                steps.push(
+                    Split::new(SplitPattern::Regex(pattern.into()), SplitDelimiterBehavior::Isolated, false)?
                         .into(),
-                    );
-                }
-                steps.push(ByteLevel::default().add_prefix_space(false).use_regex(false).into());
-                pipeline.with_pre_tokenizer(Some(pre_tokenizers::sequence::Sequence::new(steps)));
-                Ok(())
-            },
-        )?;
+                );
+            }
+            steps.push(ByteLevel::default().add_prefix_space(false).use_regex(false).into());
+            pipeline.with_pre_tokenizer(Some(pre_tokenizers::sequence::Sequence::new(steps)));
+            Ok(())
+        })?;
         let roles = self.roles(Roles { add_bos: rule.add_bos, ..Roles::default() })?;
         Ok(Tokenizer {
             pipeline,
@@ -187,12 +211,9 @@ impl<'a> Vocabulary<'a> {
             }
         }
         let space_first = self.metadata.optional("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
-        let pipeline =
-            self.pipeline(BPE::builder().vocab_and_merges(self.ids(), Vec::new()), |pipeline| {
-                let mut steps = vec![Replace::new(" ", "▁")?.into()];
-                steps.extend(space_first.then(|| Prepend::new("▁".into()).into()));
-                pipeline.with_normalizer(Some(normalizers::Sequence::new(steps)))?;
-                Ok(())
+        let pipeline = self
+            .pipeline(BPE::builder().vocab_and_merges(self.ids(), Vec::new()), |pipeline| {
+                mark_spaces(pipeline, space_first)
             })?;
         Ok(Tokenizer {
             pipeline,
@@ -206,7 +227,7 @@ impl<'a> Vocabulary<'a> {
     /// A pipeline around `model`, with the steps of `prepare`, that cuts out the control tokens first.
     fn pipeline(
         &self,
-        model: tokenizers::models::bpe::BpeBuilder,
+        model: BpeBuilder,
         prepare: impl FnOnce(&mut tokenizers::Tokenizer) -> tokenizers::Result<()>,
     ) -> Result<tokenizers::Tokenizer> {
         let tokens = self.tokens.iter().copied().zip(self.kinds.iter().copied());

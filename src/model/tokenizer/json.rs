@@ -41,10 +41,13 @@ impl Tokenizer {
         let bos = token("bos");
         let opening =
             pipeline.encode_fast("", true).map_err(|error| Error::format(&path, error.to_string()))?;
+        // Gemma 4 needs its opening token, which its tokenizer may leave to the chat template.
+        let needs_bos = model["model_type"].as_str().is_some_and(|name| name.starts_with("gemma4"));
         let roles = Roles {
             bos,
             eos: token("eos"),
-            add_bos: settings["add_bos_token"].as_bool().unwrap_or(opening.get_ids().first() == bos.as_ref()),
+            add_bos: needs_bos
+                || settings["add_bos_token"].as_bool().unwrap_or(opening.get_ids().first() == bos.as_ref()),
             stops: model_ids("eos_token_id").chain(ids(&generation["eos_token_id"])).collect(),
         };
         let chat_template = chat_template(folder, &settings)?;

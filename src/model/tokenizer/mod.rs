@@ -19,7 +19,36 @@ use shield::Shield;
 use stream::Spelling;
 
 /// Tokens that end a turn in the supported families. Files often declare only the end of a document.
-const TURN_ENDS: &[&str] = &["<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>"];
+const TURN_ENDS: &[&str] = &[
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end_of_text|>",
+    "<|endoftext|>",
+    "<end_of_turn>",
+    "<eos>",
+    "<turn|>",
+    "<|tool_response>",
+    "<|return|>",
+    "<|call|>",
+];
+
+/// Control tokens that part an answer's reasoning and tool calls from its text. They are printed, since without them
+/// the parts would run together.
+const SECTION_MARKS: &[&str] = &[
+    "<|start|>",
+    "<|channel|>",
+    "<|constrain|>",
+    "<|message|>",
+    "<|end|>",
+    "<|channel>",
+    "<channel|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    "<|\"|>",
+    "[THINK]",
+    "[/THINK]",
+];
 
 /// A model's vocabulary, with its chat template.
 pub struct Tokenizer {
@@ -95,7 +124,7 @@ impl Tokenizer {
             || added.is_some_and(|added| TURN_ENDS.contains(&added.content.as_str()))
     }
 
-    /// The text of `tokens`, without control tokens.
+    /// The text of `tokens`, without control tokens, except those that part an answer into sections.
     pub fn decode(&self, tokens: &[u32]) -> String {
         let mut stream = self.stream();
         let text: String = tokens.iter().map(|&token| stream.push(token)).collect();
@@ -115,7 +144,11 @@ impl Tokenizer {
     /// Appends the bytes of `token`. Ids that only pad the output head have none.
     fn append_bytes(&self, token: u32, bytes: &mut Vec<u8>) {
         match self.pipeline.get_added_vocabulary().get_added_tokens_decoder().get(&token) {
-            Some(added) if added.special => {}
+            Some(added) if added.special && !SECTION_MARKS.contains(&added.content.as_str()) => {}
+            // Gemma's runs of spaces are added tokens.
+            Some(added) if self.spelling == Spelling::SentencePiece => {
+                self.spelling.append(&added.content, bytes)
+            }
             Some(added) => bytes.extend(added.content.bytes()),
             None => self.spelling.append(&self.pipeline.id_to_token(token).unwrap_or_default(), bytes),
         }

@@ -53,7 +53,7 @@ impl<'a> TextStream<'a> {
         Self { tokenizer, pending: Vec::new() }
     }
 
-    /// The text that `token` completes. Control tokens have none. Bytes that can't be UTF-8 become U+FFFD.
+    /// The text that `token` completes. Most control tokens have none. Bytes that can't be UTF-8 become U+FFFD.
     pub fn push(&mut self, token: u32) -> String {
         self.tokenizer.append_bytes(token, &mut self.pending);
         let tail = self.pending.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
