@@ -48,7 +48,7 @@ pub(super) fn piece(index: usize, size: usize, len: usize) -> Range<usize> {
 }
 
 /// Equal parts of a slice, for threads that know that they use different ones.
-struct Parts<'a> {
+pub(super) struct Parts<'a> {
     address: usize,
     len: usize,
     count: usize,
@@ -56,16 +56,26 @@ struct Parts<'a> {
 }
 
 impl<'a> Parts<'a> {
-    fn new(whole: &'a mut [f32], len: usize, count: usize) -> Self {
+    pub fn new(whole: &'a mut [f32], len: usize, count: usize) -> Self {
         Self { address: whole[..len * count].as_mut_ptr() as usize, len, count, borrow: PhantomData }
     }
 
     /// # Safety
     /// Nothing else may use this part while the result lives.
-    unsafe fn get(&self, index: usize) -> &'a mut [f32] {
-        assert!(index < self.count);
-        // SAFETY: the part is inside the borrowed slice, and the caller has it to itself.
-        unsafe { slice::from_raw_parts_mut((self.address as *mut f32).add(index * self.len), self.len) }
+    pub unsafe fn get(&self, index: usize) -> &'a mut [f32] {
+        // SAFETY: the same contract.
+        unsafe { self.piece(index, 0..self.len) }
+    }
+
+    /// Some words of a part.
+    ///
+    /// # Safety
+    /// Nothing else may use them while the result lives.
+    pub unsafe fn piece(&self, index: usize, words: Range<usize>) -> &'a mut [f32] {
+        assert!(index < self.count && words.start <= words.end && words.end <= self.len);
+        let first = (self.address as *mut f32).wrapping_add(index * self.len + words.start);
+        // SAFETY: the words are inside the borrowed slice, and the caller has them to itself.
+        unsafe { slice::from_raw_parts_mut(first, words.len()) }
     }
 }
 

@@ -83,9 +83,9 @@ fn multiply_blocks(
         x.chunks(len).zip(&mut spans).for_each(|(x, span)| quantized.round(&x[columns.clone()], span));
         quantized.pack(&spans, columns.len(), &mut tile);
         quantized.unpack(rows, columns.clone(), &mut panel);
-        quantized.multiply(&panel, &tile, columns.len(), all);
+        quantized.multiply(&panel, &tile, false, columns.len(), all);
     }
-    quantized.matvec(&streams(rows), &first_token, first);
+    quantized.matvec(&streams(rows), &[&first_token], first);
 }
 
 fn attends(kernels: &dyn Kernels) -> bool {

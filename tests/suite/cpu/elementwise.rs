@@ -1,30 +1,62 @@
-use piebald::{DType, NodeId, Rope, RopeMode, UnaryOp};
+use piebald::{Context, DType, GluOp, Rope, RopeMode, UnaryOp};
 
-use super::Case;
-
-fn check_each(case: &Case, output: NodeId, relative: f32, absolute: f32, what: &str) {
-    case.each_level(output, |level, got, wanted| {
-        for (index, (got, wanted)) in got.iter().zip(wanted).enumerate() {
-            let same = got == wanted || got.is_nan() && wanted.is_nan();
-            let close = (got - wanted).abs() <= relative * wanted.abs() + absolute;
-            assert!(same || close, "{what} on {level}, element {index}: {got:e} for {wanted:e}");
-        }
-    });
-}
+use super::{Case, cpu};
 
 #[test]
 fn activations_are_accurate_over_the_whole_range() {
     const SPECIAL: [f32; 8] = [0.0, 1e-20, -1e-3, 1e4, -1e4, f32::MAX, f32::INFINITY, f32::NAN];
-    for op in [UnaryOp::Silu, UnaryOp::Gelu, UnaryOp::Relu, UnaryOp::Sigmoid, UnaryOp::Tanh] {
+    use UnaryOp::*;
+    for op in [Silu, Gelu, Relu, Sigmoid, Tanh, Exp, Log, Sqrt, GeluErf] {
         let mut case = Case::new();
         let x = case.input(DType::F32, [4001], |i| {
             SPECIAL.get(i).copied().unwrap_or((i as f32 / 400.0 - 5.0).powi(3))
         });
         let out = case.graph.unary(op, x).unwrap();
-        // GELU's tail cancels in the reference, and magnifies the rounding of its argument here.
-        let (relative, absolute) = if op == UnaryOp::Gelu { (5e-6, 1e-12) } else { (1e-6, 1e-35) };
-        check_each(&case, out, relative, absolute, &format!("{op:?}"));
+        let (relative, absolute) = match op {
+            // Its tail cancels in the reference, and magnifies the rounding of its argument here.
+            Gelu => (5e-6, 1e-12),
+            GeluErf => (1e-6, 3e-7),
+            _ => (1e-6, 1e-35),
+        };
+        case.check_each(out, relative, absolute, &format!("{op:?}"));
     }
+}
+
+#[test]
+fn the_reference_has_the_known_values_of_the_exact_gelu_and_the_clamped_swiglu() {
+    let mut case = Case::new();
+    let gate = case.input(DType::F32, [4], |i| [1.0, -2.0, 9.0, -5.0][i]);
+    let up = case.input(DType::F32, [4], |i| [-9.0, 0.5, 9.0, 1.0][i]);
+    let gelu = case.graph.unary(UnaryOp::GeluErf, gate).unwrap();
+    let glu = case.graph.glu(GluOp::ClampedSwiGlu, gate, up).unwrap();
+    for (out, wanted) in [
+        (gelu, [8.41345e-01, -4.55003e-02, 9.00000e+00, -1.43326e-06]),
+        (glu, [-5.07477e+00, -9.65121e-02, 5.59996e+01, -2.01403e-03]),
+    ] {
+        let got = case.run(&Context::open("ref").unwrap(), out);
+        assert!(got.iter().zip(wanted).all(|(got, wanted)| (got / wanted - 1.0f32).abs() < 1e-5), "{got:?}");
+    }
+}
+
+#[test]
+fn padding_is_zero_whatever_it_surrounds() {
+    let mut case = Case::new();
+    let x = case.input(DType::F16, [2, 2], |i| [f32::NEG_INFINITY, 2.0, 3.0, 4.0][i]);
+    let padded = case.graph.pad(x, [1, 0, 0, 0], [2, 1, 0, 0]).unwrap();
+    assert_eq!(case.graph.shape(padded).unwrap(), [5, 3].into());
+    let out = case.graph.cast(padded, DType::F32).unwrap();
+    let wanted = [[0.0, f32::NEG_INFINITY, 2.0, 0.0, 0.0], [0.0, 3.0, 4.0, 0.0, 0.0], [0.0; 5]];
+    assert_eq!(case.run(&cpu(1, None), out), wanted.as_flattened());
+    assert!(case.graph.pad(x, [usize::MAX; 4], [0; 4]).is_err());
+}
+
+#[test]
+fn a_clamp_needs_its_bounds_in_order() {
+    let mut case = Case::new();
+    let x = case.input(DType::F32, [3], |i| [-5.0, 0.5, f32::INFINITY][i]);
+    assert!(case.graph.clamp(x, 1.0, 0.0).is_err() && case.graph.clamp(x, f32::NAN, 0.0).is_err());
+    let out = case.graph.clamp(x, f32::NEG_INFINITY, 1.0).unwrap();
+    assert_eq!(case.run(&cpu(1, None), out), [-5.0, 0.5, 1.0]);
 }
 
 #[test]
@@ -33,7 +65,7 @@ fn norms_survive_huge_values_and_a_large_mean() {
     let x =
         case.input(DType::F32, [77, 3], |i| [1e25 * (i as f32).sin(), 1e4 + (i as f32).sin(), 0.0][i / 77]);
     for out in [case.graph.norm(x, 1e-5).unwrap(), case.graph.rms_norm(x, 1e-5).unwrap()] {
-        check_each(&case, out, 1e-6, 1e-6, "norm");
+        case.check_each(out, 1e-6, 1e-6, "norm");
     }
 }
 
@@ -48,7 +80,7 @@ fn rope_loses_nothing_at_late_positions() {
         (rope.freq_scale, rope.magnitude) = (0.3, 1.2);
         for factors in [None, Some(factors)] {
             let out = case.graph.rope(x, positions, factors, rope).unwrap();
-            check_each(&case, out, 0.0, 2e-6, "rope");
+            case.check_each(out, 0.0, 2e-6, "rope");
         }
     }
 }
@@ -63,10 +95,10 @@ fn soft_max_and_argmax_treat_infinities_and_nan_as_the_reference_does() {
         (_, column) => column as f32 / 7.0,
     });
     let out = case.graph.soft_max(x, None, 0.5).unwrap();
-    check_each(&case, out, 1e-6, 1e-35, "soft_max");
+    case.check_each(out, 1e-6, 1e-35, "soft_max");
     let indices = case.graph.argmax(x).unwrap();
     let out = case.graph.cast(indices, DType::F32).unwrap();
-    check_each(&case, out, 0.0, 0.0, "argmax");
+    case.check_each(out, 0.0, 0.0, "argmax");
 }
 
 #[test]
@@ -80,6 +112,6 @@ fn rows_longer_than_a_copys_patch_are_converted_whole() {
         let cast = graph.cast(strided, dtype).unwrap();
         let back = graph.cast(cast, DType::F32).unwrap();
         let out = graph.contiguous(back).unwrap();
-        check_each(&case, out, 0.0, 0.0, dtype.name());
+        case.check_each(out, 0.0, 0.0, dtype.name());
     }
 }

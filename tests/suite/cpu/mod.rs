@@ -2,6 +2,7 @@
 
 mod attention;
 mod elementwise;
+mod experts;
 #[cfg(target_arch = "x86_64")]
 mod inlining;
 mod matmul;
@@ -63,6 +64,17 @@ impl Case {
         for level in SimdLevel::available() {
             compare(level, &self.run(&cpu(2, Some(level)), output), &wanted);
         }
+    }
+
+    /// Every element must be close to the reference's at every level.
+    fn check_each(&self, output: NodeId, relative: f32, absolute: f32, what: &str) {
+        self.each_level(output, |level, got, wanted| {
+            for (index, (got, wanted)) in got.iter().zip(wanted).enumerate() {
+                let same = got == wanted || got.is_nan() && wanted.is_nan();
+                let close = (got - wanted).abs() <= relative * wanted.abs() + absolute;
+                assert!(same || close, "{what} on {level}, element {index}: {got:e} for {wanted:e}");
+            }
+        });
     }
 
     /// Every level's normalised mean squared error must be at most `limit`.

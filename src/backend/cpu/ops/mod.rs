@@ -4,9 +4,12 @@
 
 mod attention;
 mod copy;
+mod experts;
 mod matmul;
+mod multiplier;
 mod recurrent;
 mod rope;
+mod routes;
 mod rows;
 mod top_k;
 
@@ -16,27 +19,33 @@ use super::view::View;
 use crate::Result;
 use crate::backend::Buffers;
 use crate::graph::Op;
-use crate::sched::{Fused, Kernel, Task};
+use crate::sched::{Experts, Fused, Kernel, Task};
 
 /// A task with its operands bound. It is given the shared part of its workspace.
 pub(super) type Call = Box<dyn Fn(&mut Crew, &mut [f32]) + Send>;
 
 /// The fusions that only save launches are left to GPUs.
 pub(super) fn supports(task: &Task) -> bool {
-    !matches!(task.kernel, Kernel::Op(Op::MulMatId(_) | Op::TopKIndices { .. } | Op::ExpertShares(_)))
-        && matches!(
-            task.kernel,
-            Kernel::Op(_) | Kernel::Fused(Fused::NormAffine { .. } | Fused::MulMatAdd | Fused::MulMatGlu(_))
-        )
+    match task.kernel {
+        Kernel::Op(_)
+        | Kernel::Fused(
+            Fused::NormAffine { .. } | Fused::MulMatAdd | Fused::MulMatGlu(_) | Fused::Route(_),
+        ) => true,
+        _ => Experts::of(task).is_some_and(|task| experts::supports(&task)),
+    }
 }
 
-pub(super) fn need(task: &Task, kernels: &dyn Kernels) -> Need {
+pub(super) fn need(task: &Task, kernels: &'static dyn Kernels) -> Need {
     let (sources, out) = (&task.sources[..], &task.outputs[0]);
     match task.kernel {
         Kernel::Op(Op::MulMat) | Kernel::Fused(Fused::MulMatAdd) => {
             matmul::need(&sources[0], &sources[1], kernels)
         }
         Kernel::Fused(Fused::MulMatGlu(_)) => matmul::need(&sources[0], &sources[2], kernels),
+        Kernel::Op(Op::MulMatId(_)) | Kernel::Fused(Fused::Experts(_)) => {
+            Experts::of(task).map(|task| experts::need(&task, kernels)).unwrap_or_default()
+        }
+        Kernel::Op(Op::TopKIndices { .. }) | Kernel::Fused(Fused::Route(_)) => routes::need(out.shape[0]),
         Kernel::Op(Op::Attention(form)) => attention::need(form, sources, kernels),
         Kernel::Op(Op::Copy) => copy::need(&sources[0], out),
         Kernel::Op(Op::Rope(rope)) => rope::need(rope),
@@ -56,8 +65,6 @@ pub(super) fn need(task: &Task, kernels: &dyn Kernels) -> Need {
             | Op::Hadamard { .. }
             | Op::SumRows
             | Op::Argmax
-            | Op::MulMatId(_)
-            | Op::TopKIndices { .. }
             | Op::ExpertShares(_),
         )
         | Kernel::Fused(_)
@@ -66,6 +73,10 @@ pub(super) fn need(task: &Task, kernels: &dyn Kernels) -> Need {
 }
 
 pub(super) fn bind(task: &Task, buffers: &Buffers) -> Result<Call> {
+    if let Some(task) = Experts::of(task) {
+        let mixture = experts::Mixture::bind(task, buffers)?;
+        return Ok(Box::new(move |crew, shared| mixture.run(crew, shared)));
+    }
     // An op's state comes last among the sources, as it does in the graph.
     let sources: Vec<_> = task
         .sources
@@ -112,8 +123,10 @@ fn run(kernel: Kernel, sources: &[View], out: &View, turns: &[f64], crew: &mut C
         Kernel::Op(Op::SumRows) => rows::sum(x, out, crew),
         Kernel::Op(Op::Argmax) => rows::argmax(x, out, crew),
         Kernel::Op(Op::TopK { count, first, of_pairs }) => top_k::run(count, first, of_pairs, x, out, crew),
-        Kernel::Op(Op::MulMatId(_) | Op::TopKIndices { .. } | Op::ExpertShares(_))
-        | Kernel::Fused(_)
-        | Kernel::Exchange(_) => unreachable!("`supports` refuses it"),
+        Kernel::Op(Op::TopKIndices { .. }) => routes::choose(x, out, None, crew),
+        Kernel::Fused(Fused::Route(routing)) => routes::choose(x, out, Some((routing, &sources[1])), crew),
+        Kernel::Op(Op::ExpertShares(routing)) => routes::shares(routing, x, &sources[1], out, crew),
+        Kernel::Op(Op::MulMatId(_)) => unreachable!("it is bound as a mixture"),
+        Kernel::Fused(_) | Kernel::Exchange(_) => unreachable!("`supports` refuses it"),
     }
 }

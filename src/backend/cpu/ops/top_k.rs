@@ -6,7 +6,7 @@ use crate::backend::cpu::crew::{Crew, Need, take};
 use crate::backend::cpu::view::View;
 
 /// A value and its index.
-type Pair = [f32; 2];
+pub(super) type Pair = [f32; 2];
 
 /// Candidates pile up to twice the count, and are then thinned out.
 pub(super) fn need(count: usize) -> Need {
@@ -27,7 +27,8 @@ fn best_first([a, a_index]: &Pair, [b, b_index]: &Pair) -> Ordering {
     b.partial_cmp(a).unwrap_or_else(|| b.is_nan().cmp(&a.is_nan())).then(a_index.total_cmp(b_index))
 }
 
-fn select(pairs: impl Iterator<Item = Pair>, pile: &mut [Pair], out: &mut [Pair]) {
+/// Fills `out` with the best pairs in order. `pile` is twice as long.
+pub(super) fn select(pairs: impl Iterator<Item = Pair>, pile: &mut [Pair], out: &mut [Pair]) {
     let (mut len, mut floor) = (0, f32::NEG_INFINITY);
     for pair in pairs {
         if pair[0] < floor {

@@ -13,15 +13,15 @@ use crate::simd::{Address, Blocks, vectorized};
 /// it no longer reaches the next span's loads by itself.
 const SEVERAL_TOKENS_AHEAD: usize = 512;
 
-/// `x` has the spans of one token after another, and `out` their products likewise.
+/// `x` has the spans of each token, and `out` the products of one token after another.
 pub(super) unsafe fn matvec<S: Blocks, W: Format, const TOKENS: usize>(
     streams: &Streams,
-    x: &[Span],
+    x: &[&[Span]],
     out: &mut [f32],
 ) {
     let Rows { len, count, .. } = Rows::alike(streams);
     let (whole, spans) = (len / SPAN, len.div_ceil(SPAN));
-    let x: [_; TOKENS] = std::array::from_fn(|token| &x[token * spans..][..spans]);
+    let x: [_; TOKENS] = std::array::from_fn(|token| &x[token][..spans]);
     let mut factors = [[[0.0; _]; STREAMS]; TOKENS];
     // SAFETY: the caller vouches for the instructions and the format, and each row has the values that `x` has.
     unsafe {

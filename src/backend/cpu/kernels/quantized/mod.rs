@@ -51,7 +51,7 @@ const STARTS: usize = size_of::<Span>() / 4;
 /// The words that a tile takes for each token.
 pub(in crate::backend::cpu) const TILE_WORDS: usize = STARTS + 16;
 
-type Matvec = unsafe fn(&Streams, &[Span], &mut [f32]);
+type Matvec = unsafe fn(&Streams, &[&[Span]], &mut [f32]);
 
 /// The kernels for one format, on an instruction set that the processor has. Every `len` counts values.
 #[derive(Clone, Copy)]
@@ -63,7 +63,7 @@ pub(in crate::backend::cpu) struct Quantized {
     in_fours: bool,
     unpack: unsafe fn(*const u8, usize, usize, &mut [Span]),
     pack: unsafe fn(&[Span], usize, &mut [f32]),
-    multiply: unsafe fn(&[Span], &[f32], usize, &mut [f32]),
+    multiply: unsafe fn(&[Span], &[f32], bool, usize, &mut [f32]),
 }
 
 impl Quantized {
@@ -81,15 +81,13 @@ impl Quantized {
         }
     }
 
-    /// As [`Kernels::matvec`](super::Kernels::matvec), with the rounded activations of one token after another.
-    /// Their products follow one another too.
-    pub fn matvec(&self, streams: &Streams, x: &[Span], out: &mut [f32]) {
+    /// As [`Kernels::matvecs`](super::Kernels::matvecs), with the rounded activations of each token.
+    pub fn matvec(&self, streams: &Streams, x: &[&[Span]], out: &mut [f32]) {
         assert!(streams[0].dtype == self.dtype);
-        let (spans, products) = (streams[0].len.div_ceil(SPAN), streams.len() * streams[0].count);
-        let most = self.matvecs.len();
-        for (x, out) in x.chunks(most * spans).zip(out.chunks_mut(most * products)) {
+        let (most, products) = (self.matvecs.len(), streams.len() * streams[0].count);
+        for (x, out) in x.chunks(most).zip(out.chunks_mut(most * products)) {
             // SAFETY: as above, and the rows have this format.
-            unsafe { self.matvecs[x.len() / spans - 1](streams, x, out) };
+            unsafe { self.matvecs[x.len() - 1](streams, x, out) };
         }
     }
 
@@ -110,9 +108,10 @@ impl Quantized {
     }
 
     /// Adds the products of a multiple of [`TILE_ROWS`](super::TILE_ROWS) spans with a tile to `sums`, by row and then token.
-    pub fn multiply(&self, panel: &[Span], tile: &[f32], len: usize, sums: &mut [f32]) {
+    /// If the tile `is_half_empty`, its later tokens are left out.
+    pub fn multiply(&self, panel: &[Span], tile: &[f32], is_half_empty: bool, len: usize, sums: &mut [f32]) {
         // SAFETY: as above.
-        unsafe { (self.multiply)(panel, tile, len, sums) }
+        unsafe { (self.multiply)(panel, tile, is_half_empty, len, sums) }
     }
 
     /// # Safety

@@ -128,6 +128,7 @@ pub(super) unsafe fn pack<S: Dots>(
 pub(super) unsafe fn multiply<S: Dots, const GROUP: usize, const WIDE: bool, const AFFINE: bool>(
     panel: &[Span],
     tile: &[f32],
+    is_half_empty: bool,
     len: usize,
     sums: &mut [f32],
 ) {
@@ -141,7 +142,12 @@ pub(super) unsafe fn multiply<S: Dots, const GROUP: usize, const WIDE: bool, con
                 for group in 0..len / GROUP {
                     // Hidden from the compiler, which would keep a second copy of the sums on the stack.
                     let sums = black_box(sums.as_mut_ptr());
-                    multiply_group::<S, GROUP, WIDE, AFFINE>(rows, tile.as_ptr(), group, sums);
+                    match is_half_empty {
+                        true => multiply_group::<S, GROUP, WIDE, AFFINE, 1>(rows, tile.as_ptr(), group, sums),
+                        false => {
+                            multiply_group::<S, GROUP, WIDE, AFFINE, 2>(rows, tile.as_ptr(), group, sums)
+                        }
+                    }
                 }
             }
         })
@@ -150,7 +156,13 @@ pub(super) unsafe fn multiply<S: Dots, const GROUP: usize, const WIDE: bool, con
 
 /// The integer sums fill the registers, so the `f32` sums live in the first-level cache.
 #[inline(always)]
-unsafe fn multiply_group<S: Dots, const GROUP: usize, const WIDE: bool, const AFFINE: bool>(
+unsafe fn multiply_group<
+    S: Dots,
+    const GROUP: usize,
+    const WIDE: bool,
+    const AFFINE: bool,
+    const HALVES: usize,
+>(
     rows: &[Span; TILE_ROWS],
     tile: *const f32,
     group: usize,
@@ -160,15 +172,14 @@ unsafe fn multiply_group<S: Dots, const GROUP: usize, const WIDE: bool, const AF
     let lanes = |word: usize, half: usize| tile.wrapping_add((2 * word + half) * S::LANES);
     // SAFETY: the caller vouches for the instructions, the tile, the sums, and that a span has this group.
     unsafe {
-        let mut dots = [[S::splat_word(0); 2]; TILE_ROWS];
+        let mut dots = [[S::splat_word(0); HALVES]; TILE_ROWS];
         if !WIDE {
-            let starts = [lanes(STARTS + group, 0), lanes(STARTS + group, 1)];
-            dots = [[S::load_words(starts[0].cast()), S::load_words(starts[1].cast())]; TILE_ROWS];
+            dots = [tile_words::<S, HALVES>(tile, STARTS + group); TILE_ROWS];
         }
         // Too long for the compiler to unroll, but counting the steps would take a tenth of the instructions.
         unrolled!(step => {
             if step < words {
-                multiply_word::<S, WIDE>(rows, tile, group * words + step, &mut dots);
+                multiply_word::<S, WIDE, HALVES>(rows, tile, group * words + step, &mut dots);
             }
         }, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
         for (index, (row, dots)) in rows.iter().zip(dots).enumerate() {
@@ -190,21 +201,32 @@ unsafe fn multiply_group<S: Dots, const GROUP: usize, const WIDE: bool, const AF
 
 /// Adds the products of one word of each row's codes with that word of every token's.
 #[inline(always)]
-unsafe fn multiply_word<S: Dots, const WIDE: bool>(
+unsafe fn multiply_word<S: Dots, const WIDE: bool, const HALVES: usize>(
     rows: &[Span; TILE_ROWS],
     tile: *const f32,
     word: usize,
-    dots: &mut [[S::I; 2]; TILE_ROWS],
+    dots: &mut [[S::I; HALVES]; TILE_ROWS],
 ) {
     // SAFETY: the caller vouches for the instructions and the tile, and that a span has this word.
     unsafe {
-        let at = tile.add(2 * word * S::LANES).cast::<u32>();
-        let x = [S::load_words(at), S::load_words(at.add(S::LANES))];
+        let x = tile_words::<S, HALVES>(tile, word);
         for (row, dots) in rows.iter().zip(dots) {
             let codes = S::splat_word(*row.codes.get_unchecked(word));
             for (dot, x) in dots.iter_mut().zip(x) {
                 *dot = if WIDE { S::dot_shorts(*dot, codes, x) } else { S::dot_bytes(*dot, codes, x) };
             }
         }
+    }
+}
+
+/// One word of each token in the first one or two halves of a tile.
+#[inline(always)]
+unsafe fn tile_words<S: Dots, const HALVES: usize>(tile: *const f32, word: usize) -> [S::I; HALVES] {
+    // SAFETY: the caller vouches for the instructions and the tile, and that it has this word.
+    unsafe {
+        let at = tile.add(2 * word * S::LANES).cast::<u32>();
+        let mut words = [S::load_words(at); HALVES];
+        words[HALVES - 1] = S::load_words(at.add((HALVES - 1) * S::LANES));
+        words
     }
 }
