@@ -161,7 +161,7 @@ INLINE void activate_vectors(const DeltaNetParams& p, Shared& shared) {
         WarpVector x;
 #pragma unroll
         for (uint32_t i = 0; i < LEN / WARP; ++i) x.values[i] = silu(row[x.place(i)]);
-        const float scale = index % VECTORS <= KEY ? 1.0f / fmaxf(sqrtf(x.squares()), p.key_eps) : 1.0f;
+        const float scale = index % VECTORS <= KEY ? 1.0f / sqrtf(x.squares() + p.key_eps) : 1.0f;
 #pragma unroll
         for (uint32_t i = 0; i < LEN / WARP; ++i) row[x.place(i)] = x.place(i) < p.len ? x.values[i] * scale : 0.0f;
     }

@@ -18,7 +18,7 @@ ROW_KERNEL void sum_rows(const ReduceParams p) {
     if (threadIdx.x == 0) *at<float>(row_of(p.out, block_row(p))) = sum;
 }
 
-// Layer norm if `centred`, L2 norm if `by_length`, and else RMS norm, with an optional weight and bias.
+// Layer norm if `centred`, L2 norm if `by_length`, and else RMS norm, times `scale`, with an optional weight and bias.
 ROW_KERNEL void normalize(const ReduceParams p) {
     const float* x = at<const float>(row_of(p.x, block_row(p)));
     float* out = at<float>(row_of(p.out, block_row(p)));
@@ -26,7 +26,7 @@ ROW_KERNEL void normalize(const ReduceParams p) {
     float squares = 0.0f;
     EACH_IN_ROW(i) squares += (x[i] - mean) * (x[i] - mean);
     squares = reduce_block(squares, Sum(), 0.0f);
-    const float scale = 1.0f / (p.by_length ? fmaxf(sqrtf(squares), p.eps) : sqrtf(squares / p.extent.len + p.eps));
+    const float scale = p.scale / (p.by_length ? fmaxf(sqrtf(squares), p.eps) : sqrtf(squares / p.extent.len + p.eps));
     EACH_IN_ROW(i) {
         float value = (x[i] - mean) * scale;
         if (p.weight) value = __fmul_rn(value, at<const float>(p.weight)[i]);

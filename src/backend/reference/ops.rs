@@ -149,13 +149,12 @@ fn mul_mat(w: &View, x: &View, out: &View) -> Result<()> {
 
 fn norm(kind: NormKind, eps: f64, row: &[f64]) -> Vec<f64> {
     let len = row.len() as f64;
+    let divided = |length: f64| row.iter().map(|value| value / length).collect();
     let mean = match kind {
         NormKind::Layer => row.iter().sum::<f64>() / len,
         NormKind::Rms => 0.0,
-        NormKind::L2 => {
-            let length = dot(row, row).sqrt().max(eps);
-            return row.iter().map(|value| value / length).collect();
-        }
+        NormKind::L2 => return divided(dot(row, row).sqrt().max(eps)),
+        NormKind::SmoothL2 => return divided((dot(row, row) + eps).sqrt()),
     };
     let variance = row.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / len;
     row.iter().map(|value| (value - mean) / (variance + eps).sqrt()).collect()

@@ -42,6 +42,7 @@ const ROWS: &[Row] = &[
     ("norm", |table| rowwise::norm(table, Graph::norm)),
     ("rms_norm", |table| rowwise::norm(table, Graph::rms_norm)),
     ("l2_norm", |table| rowwise::norm(table, Graph::l2_norm)),
+    ("smooth_l2_norm", |table| rowwise::norm(table, Graph::smooth_l2_norm)),
     ("sum_rows", |table| rowwise::unary(table, Graph::sum_rows)),
     ("argmax", rowwise::argmax),
     ("top_k", rowwise::top_k),

@@ -176,7 +176,7 @@ fn delta_net_block(graph: &mut Graph, nodes: &[NodeId]) -> Result<NodeId> {
     };
     let x = graph.reshape(x, [len, all_heads, tokens, batch])?;
     let (qk, v) = (graph.narrow(x, 1, 0..2 * key_heads)?, graph.narrow(x, 1, 2 * key_heads..all_heads)?);
-    let qk = graph.l2_norm(qk, 1e-6)?;
+    let qk = graph.smooth_l2_norm(qk, 1e-6)?;
     let (q, k) = (graph.narrow(qk, 1, 0..key_heads)?, graph.narrow(qk, 1, key_heads..2 * key_heads)?);
 
     let step = nodes.get(9).map_or(Ok(step), |&bias| graph.add(step, bias))?;
@@ -249,8 +249,10 @@ pub(super) fn delta_net(table: &mut Table) {
     // One kernel can't serve a convolution and a rule that differ in their slots, or in how many they have.
     add(table, in_slots(16, 4, SLOTS, &SLOT_USES[..2]));
     add(table, in_slots(16, 4, 2, &SLOT_USES[..1]));
-    // Queries and keys of no length, which only the epsilons keep finite.
-    let mut silent = sources(16, [2, 4], 2, 1);
-    silent[1].values = ZERO;
-    add(table, silent);
+    // Queries and keys of no length, which only the epsilons keep finite, and of about the epsilon's square root.
+    for taps in [ZERO, Values::Pattern("tiny", |normal, _, _| normal * 3e-4)] {
+        let mut faint = sources(16, [2, 4], 2, 1);
+        faint[1].values = taps;
+        add(table, faint);
+    }
 }

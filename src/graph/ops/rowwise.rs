@@ -13,6 +13,8 @@ pub(crate) enum NormKind {
     Rms,
     /// `x / max(sqrt(sum(x²)), eps)`
     L2,
+    /// `x / sqrt(sum(x²) + eps)`
+    SmoothL2,
 }
 
 impl Graph {
@@ -29,6 +31,12 @@ impl Graph {
     /// Divides each row by its length, or by `eps` if that is greater.
     pub fn l2_norm(&mut self, x: NodeId, eps: f32) -> Result<NodeId> {
         self.add_op(Op::Norm { kind: NormKind::L2, eps }, &[x], None)
+    }
+
+    /// Divides each row by `sqrt(sum(x²) + eps)`. Unlike with [`l2_norm`](Self::l2_norm), rows shorter than about
+    /// `sqrt(eps)` stay short.
+    pub fn smooth_l2_norm(&mut self, x: NodeId, eps: f32) -> Result<NodeId> {
+        self.add_op(Op::Norm { kind: NormKind::SmoothL2, eps }, &[x], None)
     }
 
     /// The softmax of `x * scale + mask` along each row. A fully masked row gives zeros.
@@ -80,6 +88,7 @@ impl Definition for Norm {
             NormKind::Layer => "norm",
             NormKind::Rms => "rms_norm",
             NormKind::L2 => "l2_norm",
+            NormKind::SmoothL2 => "smooth_l2_norm",
         };
         Properties { name, class: Class::General, cost: Cost::Traffic }
     }

@@ -184,7 +184,7 @@ impl Qwen35 {
             net.graph.narrow(qkv, 1, 0..2 * key_heads)?,
             net.graph.narrow(qkv, 1, 2 * key_heads..all_heads)?,
         );
-        let qk = net.graph.l2_norm(qk, self.eps)?;
+        let qk = net.graph.smooth_l2_norm(qk, self.eps)?;
         let (q, k) =
             (net.graph.narrow(qk, 1, 0..key_heads)?, net.graph.narrow(qk, 1, key_heads..2 * key_heads)?);
 

@@ -6,7 +6,7 @@ use crate::sched::{Fused, Kernel, Operand, Task};
 /// ```text
 /// q, k, v = silu(causal_conv(x, kernel, history))
 /// decay   = softplus(step + step_bias) * rate
-/// mixed   = delta_rule(l2_norm(q), l2_norm(k), v, decay, sigmoid(beta), state)
+/// mixed   = delta_rule(smooth_l2_norm(q), smooth_l2_norm(k), v, decay, sigmoid(beta), state)
 /// out     = silu(gate) * rms_norm(mixed) * gain
 /// ```
 #[derive(Clone, Debug)]

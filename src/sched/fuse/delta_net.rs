@@ -58,7 +58,7 @@ fn convolved_heads<'a>(
     members: &mut Vec<usize>,
 ) -> Option<(&'a Task, f32)> {
     let ((norm_at, norm), (at, convolution)) = (flow.producer(&q, reader)?, flow.producer(&v, reader)?);
-    let Kernel::Op(Op::Norm { kind: NormKind::L2, eps }) = norm.kernel else { return None };
+    let Kernel::Op(Op::Norm { kind: NormKind::SmoothL2, eps }) = norm.kernel else { return None };
     let ([len, key_heads, tokens, batch], convolved) = (q.shape, &convolution.outputs[0]);
     let (first_value, heads) = (2 * key_heads, 2 * key_heads + v.shape[1]);
     let by_head = reshaped(convolved, [len, heads, tokens, batch])?;

@@ -55,6 +55,26 @@ fn pairs_of_the_fourth_position_stay_still_and_an_incomplete_mtp_block_is_left_o
     piebald("run --raw -p ab --spec-type draft-mtp").model(&with_head).refuses(&["nextn.hnorm"]);
 }
 
+/// llama.cpp 9222 stretches any query or key that is longer than epsilon to a length of one. In the model's own code,
+/// one that is much shorter than epsilon's square root is as good as zero.
+#[test]
+fn faint_queries_and_keys_stay_faint() {
+    let (folder, tiny) = (scratch(), Tiny { width: 64, feed_forward: 64, ..Tiny::new("qwen35") });
+    let tokens = tiny.tokens(10);
+    let [faint, silent] = [1e-6, 0.0].map(|factor| {
+        let mut contents = tiny.build();
+        let taps = &mut contents.tensor("blk.0.ssm_conv1d.weight").values[..4 * 64 * 8];
+        taps.iter_mut().for_each(|tap| *tap *= factor);
+        contents.write(folder.path().join(format!("{factor}.gguf")))
+    });
+    let expected = llama_cpp::logits(&silent, &tokens);
+    assert!(llama_cpp::logits(&faint, &tokens).largest_gap(&expected) > 0.5);
+    // Nine tokens take the separate kernels, and the last takes the fused one.
+    for command in [piebald("logits -b 9"), simulated(TWO_CARDS, "logits -b 9 --devices cuda:1")] {
+        assert!(command.model(&faint).logits(&tokens).largest_gap(&expected) < 0.05);
+    }
+}
+
 #[test]
 fn nothing_falls_back_and_tensor_mode_has_two_exchanges_per_layer() {
     let folder = scratch();

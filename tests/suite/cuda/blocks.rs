@@ -91,6 +91,7 @@ enum Twist {
     KeysFirst,
     ValuesFirst,
     RmsNormOfKeys,
+    L2NormOfKeys,
     SiluOfBeta,
     OneRate,
     RateByToken,
@@ -118,7 +119,11 @@ impl Block for DeltaNet {
             false => [0..2 * key_heads, 2 * key_heads..all_heads],
         };
         let (qk, v) = (pass.graph.narrow(x, 1, qk)?, pass.graph.narrow(x, 1, v)?);
-        let norm = if has(Twist::RmsNormOfKeys) { Graph::rms_norm } else { Graph::l2_norm };
+        let norm = match self.twist {
+            Some(Twist::RmsNormOfKeys) => Graph::rms_norm,
+            Some(Twist::L2NormOfKeys) => Graph::l2_norm,
+            _ => Graph::smooth_l2_norm,
+        };
         let qk = pass.inner(DELTA_NET, |graph| norm(graph, qk, EPS))?;
         let (q, k) =
             (pass.graph.narrow(qk, 1, 0..key_heads)?, pass.graph.narrow(qk, 1, key_heads..2 * key_heads)?);
@@ -440,6 +445,7 @@ fn graphs_that_only_resemble_a_delta_net_stay_unfused() {
             KeysFirst,
             ValuesFirst,
             RmsNormOfKeys,
+            L2NormOfKeys,
             SiluOfBeta,
             OneRate,
             RateByToken,

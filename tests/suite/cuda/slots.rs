@@ -53,7 +53,7 @@ fn build(g: &mut Graph, x: NodeId, slots: Option<NodeId>, count: usize) -> Resul
     };
     let qkv = g.reshape(qkv, [LEN, CHANNELS / LEN, tokens])?;
     let (qk, v) = (g.narrow(qkv, 1, 0..2 * KEY_HEADS)?, g.narrow(qkv, 1, 2 * KEY_HEADS..CHANNELS / LEN)?);
-    let qk = g.l2_norm(qk, 1e-6)?;
+    let qk = g.smooth_l2_norm(qk, 1e-6)?;
     let qkv = [g.narrow(qk, 1, 0..KEY_HEADS)?, g.narrow(qk, 1, KEY_HEADS..2 * KEY_HEADS)?, v];
     let (beta, step) = (g.unary(UnaryOp::Sigmoid, beta)?, g.unary(UnaryOp::Softplus, step)?);
     let decay = g.mul(step, rate)?;

@@ -200,10 +200,14 @@ pub(super) fn norm<S: Floats>(kind: NormKind, eps: f32, x: &[f32], weight: Optio
     let len = x.len() as f64;
     let mean = match kind {
         NormKind::Layer => sum::<S>(x) / len,
-        NormKind::Rms | NormKind::L2 => 0.0,
+        NormKind::Rms | NormKind::L2 | NormKind::SmoothL2 => 0.0,
     };
     let (squares, eps) = (moment::<true>(x, mean), f64::from(eps));
-    let size = if kind == NormKind::L2 { squares.sqrt().max(eps) } else { (squares / len + eps).sqrt() };
+    let size = match kind {
+        NormKind::Layer | NormKind::Rms => (squares / len + eps).sqrt(),
+        NormKind::L2 => squares.sqrt().max(eps),
+        NormKind::SmoothL2 => (squares + eps).sqrt(),
+    };
     let scale = size.recip() as f32;
     // The mean in two parts, as it may dwarf the deviations.
     let (coarse, fine) = (mean as f32, (mean - f64::from(mean as f32)) as f32);

@@ -136,11 +136,14 @@ impl Plan<'_> {
     ) -> Option<()> {
         let (weight, bias) = (self.optional(sources.get(1)), self.optional(sources.get(2)));
         let (centred, by_length) = ((kind == NormKind::Layer).into(), (kind == NormKind::L2).into());
+        // A smooth L2 norm is an RMS norm, scaled.
+        let len = if kind == NormKind::SmoothL2 { out.shape[0] as f32 } else { 1.0 };
+        let (scale, eps) = (len.sqrt().recip(), eps / len);
         self.reduce(
             "normalize",
             &sources[0],
             out,
-            params::ReduceParams { weight, bias, eps, centred, by_length, ..Default::default() },
+            params::ReduceParams { weight, bias, scale, eps, centred, by_length, ..Default::default() },
         )
     }
 
