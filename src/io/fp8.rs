@@ -44,15 +44,22 @@ pub(super) fn join_all(file: &TensorFile, block: [usize; 2]) -> Result<Vec<FileT
 
 fn find_scales<'a>(file: &'a TensorFile, codes: &FileTensor) -> Result<&'a FileTensor> {
     let stem = codes.name().strip_suffix(".weight").unwrap_or(codes.name());
-    let names = ["weight_scale_inv", "scale", "weight_scale"].map(|suffix| format!("{stem}.{suffix}"));
+    let names =
+        [".weight_scale_inv", ".scale", ".weight_scale", "_scale_inv"].map(|end| format!("{stem}{end}"));
     let scales = names.iter().find_map(|name| file.get(name));
     scales.ok_or_else(|| codes.error(format!("it is F8_E4M3, but its scales, {:?}, are missing", names[0])))
 }
 
 fn join(codes: &FileTensor, scales: &FileTensor, block: [usize; 2]) -> Result<FileTensor> {
+    // If no block spans two experts, their matrices are as one tall one.
+    let is_stack = matches!(*codes.shape(), [_, rows, _] if rows.is_multiple_of(block[0]));
     let dimensions = |tensor: &FileTensor| match *tensor.shape() {
         [columns, rows] => Ok([rows, columns]),
-        _ => Err(tensor.error(format!("it should have 2 dimensions, not {}", tensor.shape().len()))),
+        [columns, rows, experts] if is_stack => Ok([rows * experts, columns]),
+        _ => Err(tensor.error(format!(
+            "it should have 2 dimensions, or 3 with whole blocks of rows for each expert, not the shape {:?}",
+            tensor.shape()
+        ))),
     };
     let [rows, columns] = dimensions(codes)?;
     let shape = if matches!(scales.shape(), [] | [1]) { [1, 1] } else { dimensions(scales)? };
