@@ -16,7 +16,7 @@ const BAND_ROWS: usize = 64;
 
 impl Session {
     /// Reads each chunk into an empty context, and gives the mean squared input of each column of each of the
-    /// layers' matrices. `progress` is called after each chunk.
+    /// layers' matrices. An expert's is over the tokens that chose it. `progress` is called after each chunk.
     pub fn measure_importance(
         &mut self,
         chunks: &[Vec<u32>],
@@ -25,7 +25,9 @@ impl Session {
         let graph =
             self.model().pass_graph(self.options().cache, PassShape::new(1, 1, Readout::InputSquares))?.graph;
         let matrices = || graph.tensors().iter().filter(|spec| spec.role == Role::Matrix);
-        let mut sums = vec![0f64; matrices().map(|spec| spec.shape[0]).sum()];
+        let columns = |spec: &TensorSpec| spec.shape[0] * spec.shape[2];
+        let experts = |spec: &TensorSpec| if spec.shape[2] > 1 { spec.shape[2] } else { 0 };
+        let mut sums = vec![0f64; matrices().map(|spec| columns(spec) + experts(spec)).sum()];
         for chunk in chunks {
             self.clear()?;
             for squares in self.read(chunk, 0..0, Readout::InputSquares)?.all().chunks(sums.len().max(1)) {
@@ -39,9 +41,22 @@ impl Session {
         importance.chunk_count = count(chunks.len());
         importance.chunk_size = count(chunks.iter().map(Vec::len).max().unwrap_or(0));
         let (tokens, mut sums) = (chunks.iter().map(Vec::len).sum::<usize>(), sums.into_iter());
+        let mut unchosen = Vec::new();
         for spec in matrices() {
-            let own = sums.by_ref().take(spec.shape[0]).map(|sum| sum as f32).collect();
-            importance.insert(&spec.name, own, tokens as u64)?;
+            let own = sums.by_ref().take(columns(spec)).map(|sum| sum as f32).collect();
+            let counts: Vec<_> = match experts(spec) {
+                0 => vec![tokens as u64],
+                experts => sums.by_ref().take(experts).map(|count| count.round() as u64).collect(),
+            };
+            unchosen.extend((0..experts(spec)).filter(|&at| counts[at] == 0).map(|at| (at, &spec.name)));
+            importance.insert_experts(&spec.name, own, &counts)?;
+        }
+        if let Some((expert, name)) = unchosen.first() {
+            tracing::warn!(
+                "no token reached {} of the experts' matrices, such as number {expert} of {name:?}, so their columns \
+                 count alike; a longer or more varied text reaches more",
+                unchosen.len()
+            );
         }
         Ok(importance)
     }
@@ -50,7 +65,7 @@ impl Session {
 /// How each weight is to be written, given an importance file or none.
 #[derive(Default)]
 pub(super) struct Calibration<'a> {
-    importance: Option<&'a Importance>,
+    entries: HashMap<String, &'a [f32]>,
     row_orders: HashMap<String, Arc<[usize]>>,
     column_orders: HashMap<String, Arc<[usize]>>,
 }
@@ -59,8 +74,7 @@ impl<'a> Calibration<'a> {
     /// Checks the options' importance against the model, and orders the neurons for the placement in `specs`.
     pub fn new(model: &Model, specs: &[TensorSpec], options: &'a EngineOptions) -> Result<Self> {
         let Some(importance) = options.importance.as_deref() else { return Ok(Self::default()) };
-        check_coverage(importance, specs)?;
-        let mut calibration = Self { importance: Some(importance), ..Self::default() };
+        let mut calibration = Self { entries: entries(importance, model, specs)?, ..Self::default() };
         if !options.reorder {
             return Ok(calibration);
         }
@@ -97,19 +111,24 @@ impl<'a> Calibration<'a> {
     pub fn write_options(&self, name: &str) -> WriteOptions<'_> {
         let [rows, columns] =
             [&self.row_orders, &self.column_orders].map(|orders| orders.get(name).map(Arc::as_ref));
-        let importance = self.importance.and_then(|importance| importance.get(name));
+        let importance = self.entries.get(name).copied();
         let mut options = WriteOptions::default();
         (options.importance, options.row_order, options.column_order) = (importance, rows, columns);
         options
     }
 }
 
-/// Refuses a file that is for another model, and warns of matrices that it leaves out.
-fn check_coverage(importance: &Importance, specs: &[TensorSpec]) -> Result<()> {
-    let mut missing = Vec::new();
+/// By tensor: its entry. It refuses a file that is for another model, and warns of matrices that it leaves out.
+fn entries<'a>(
+    importance: &'a Importance,
+    model: &Model,
+    specs: &[TensorSpec],
+) -> Result<HashMap<String, &'a [f32]>> {
+    let (mut entries, mut missing) = (HashMap::new(), Vec::new());
     for spec in specs {
-        if importance.for_weight(&spec.name, spec.shape[0])?.is_none() && spec.role == Role::Matrix {
-            missing.push(&spec.name);
+        match model.weight(&spec.name).map(|weight| weight.importance(importance)).transpose()?.flatten() {
+            Some(means) => drop(entries.insert(spec.name.clone(), means)),
+            None => missing.extend((spec.role == Role::Matrix).then_some(&spec.name)),
         }
     }
     let matrices = specs.iter().filter(|spec| spec.role == Role::Matrix).count();
@@ -120,9 +139,9 @@ fn check_coverage(importance: &Importance, specs: &[TensorSpec]) -> Result<()> {
         Some(first) => {
             let count = missing.len();
             tracing::warn!("the importance file lacks {count} of the {matrices} matrices, such as {first:?}");
-            Ok(())
+            Ok(entries)
         }
-        None => Ok(()),
+        None => Ok(entries),
     }
 }
 

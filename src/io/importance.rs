@@ -78,13 +78,14 @@ impl Importance {
         })
     }
 
-    /// The mean squared input of each column of a weight, such as `blk.0.ffn_down.weight`.
+    /// The mean squared input of each column of a weight, such as `blk.0.ffn_down.weight`. Experts have theirs one
+    /// after another, and all ones for an expert that no token chose.
     pub fn get(&self, name: &str) -> Option<&[f32]> {
         self.weights.get(name).map(|columns| columns.means.as_slice())
     }
 
-    /// As [`get`](Self::get), but an error if the entry is not for rows of `row_len` values, which
-    /// means that it was measured on another model.
+    /// As [`get`](Self::get), but an error if the entry is not for `row_len` columns, which
+    /// means that it was measured on another model. The columns of all a weight's experts count.
     pub fn for_weight(&self, name: &str, row_len: usize) -> Result<Option<&[f32]>> {
         match self.get(name) {
             Some(means) if means.len() != row_len => Err(Error::Invalid(format!(
@@ -102,8 +103,13 @@ impl Importance {
 
     /// Sets a weight's entry from the sum of each column's squared input over `count` inputs.
     pub fn insert(&mut self, name: impl Into<String>, sums: Vec<f32>, count: u64) -> Result<()> {
+        self.insert_experts(name, sums, &[count])
+    }
+
+    /// As [`insert`](Self::insert), with one expert's sums after another's, and a count for each.
+    pub fn insert_experts(&mut self, name: impl Into<String>, sums: Vec<f32>, counts: &[u64]) -> Result<()> {
         let name = name.into();
-        let columns = Columns::from_sums(sums, vec![count as f32])
+        let columns = Columns::from_sums(sums, counts.iter().map(|&count| count as f32).collect())
             .map_err(|reason| Error::Invalid(format!("importance of {name:?}: {reason}")))?;
         self.weights.insert(name, columns);
         Ok(())

@@ -30,7 +30,8 @@ pub enum Output {
     /// The logits after each token.
     AllLogits,
     /// For each of the layers' matrices in the order of the graph's tensors, and for each of its columns: the sum
-    /// over the tokens of the squared input.
+    /// over the tokens of the squared input. Two or more experts have those sums one after another, each over the
+    /// tokens that chose it, and then how many tokens chose each.
     InputSquares,
 }
 

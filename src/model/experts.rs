@@ -82,12 +82,12 @@ impl Net<'_> {
         let ([width, tokens, ..], neurons) = (self.graph.shape(x)?.dims(), self.experts()?.neurons);
         let x = self.graph.reshape(x, [width, 1, tokens])?;
         let mut product = |module| {
-            let (matrices, bias) = self.expert_weights(module, x, neurons)?;
+            let (matrices, bias) = self.expert_weights(module, x, route, neurons)?;
             self.graph.mul_mat_id(matrices, x, route.experts, bias)
         };
         let (gate, up) = (product("ffn_gate_exps")?, product("ffn_up_exps")?);
         let neurons = self.graph.glu(glu, gate, up)?;
-        let (matrices, bias) = self.expert_weights("ffn_down_exps", neurons, width)?;
+        let (matrices, bias) = self.expert_weights("ffn_down_exps", neurons, route, width)?;
         self.graph.mix_experts(matrices, neurons, route, bias)
     }
 
@@ -96,10 +96,16 @@ impl Net<'_> {
         &mut self,
         module: &str,
         x: NodeId,
+        route: Route,
         outputs: usize,
     ) -> Result<(NodeId, Option<NodeId>)> {
         let (inputs, count) = (self.graph.shape(x)?[0], self.experts()?.count);
-        let matrices = self.weight(&format!("{module}.weight"), Role::Matrix, &[inputs, outputs, count])?;
+        let name = format!("{module}.weight");
+        let (matrices, name) =
+            (self.weight(&name, Role::Matrix, &[inputs, outputs, count])?, self.full_name(&name));
+        if let Some(squares) = &mut self.input_squares {
+            squares.observe_experts(self.graph, name, [x, route.experts], count)?;
+        }
         let name = format!("{module}.bias");
         let bias =
             self.has(&name).then(|| self.weight(&name, Role::Weight, &[outputs, count])).transpose()?;

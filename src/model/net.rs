@@ -274,7 +274,8 @@ impl<'a> Net<'a> {
         self.parts.checkpoint.get(&self.full_name(name)).is_some()
     }
 
-    fn full_name(&self, name: &str) -> String {
+    /// What the file calls the current layer's tensor `name`.
+    pub fn full_name(&self, name: &str) -> String {
         self.layer.map_or_else(|| name.to_owned(), |layer| format!("blk.{layer}.{name}"))
     }
 

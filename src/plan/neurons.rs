@@ -25,8 +25,13 @@ pub fn neuron_groups(graph: &Graph) -> Vec<NeuronGroup> {
     let mut readers = vec![0; graph.nodes.len()];
     let operands = graph.nodes.iter().flat_map(|node| node.operands());
     operands.chain(graph.outputs.iter().copied()).for_each(|id| readers[id.0] += 1);
-    let matmuls = graph.nodes.iter().filter(|node| node.op().is_some_and(Op::is_product));
+    let matmuls = graph.nodes.iter().filter(|node| node.op().is_some_and(is_dense_product));
     matmuls.filter_map(|node| trace(graph, &readers, node.sources[0], node.sources[1])).collect()
+}
+
+/// Experts keep their order.
+fn is_dense_product(op: Op) -> bool {
+    op.is_product() && !matches!(op, Op::MulMatId(_))
 }
 
 fn matrix_name(graph: &Graph, id: NodeId) -> Option<String> {
@@ -56,7 +61,7 @@ fn trace(graph: &Graph, readers: &[usize], down: NodeId, x: NodeId) -> Option<Ne
                 // A source with rows of one value is the same for every neuron.
                 pending.extend(node.sources.iter().filter(|&&source| graph.at(source).shape()[0] > 1));
             }
-            Kind::Op(op) if op.is_product() && !inside.contains_key(&node.sources[0]) => {
+            Kind::Op(op) if is_dense_product(op) && !inside.contains_key(&node.sources[0]) => {
                 group.matrices.push(matrix_name(graph, node.sources[0])?);
                 inside.insert(node.sources[0], 1);
             }

@@ -20,7 +20,8 @@ const RUN_ROWS: usize = 128;
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct WriteOptions<'a> {
-    /// How much each column of the source matters, for the quantisers.
+    /// How much each column of the source matters, for the quantisers. That is either one list for all its
+    /// matrices, or a list for each along axis 2, end to end.
     pub importance: Option<&'a [f32]>,
     /// Row `i` of the tensor is row `row_order[i]` of the source.
     pub row_order: Option<&'a [usize]>,
@@ -55,7 +56,10 @@ impl Tensor {
         let shape = self.spec().shape;
         let row_bytes = self.logical_row_bytes(dtype)?;
         self.check_len(bytes.len(), row_bytes * shape.rows(), dtype)?;
-        if options.importance.is_some_and(|importance| importance.len() != shape[0]) {
+        if options
+            .importance
+            .is_some_and(|importance| ![shape[0], shape[0] * shape[2]].contains(&importance.len()))
+        {
             return Err(
                 self.invalid(format!("its importance needs one value for each of {} columns", shape[0]))
             );
@@ -66,8 +70,9 @@ impl Tensor {
             }
         }
         let source = Source { dtype, bytes, row_len: shape[0], row_bytes, rows: shape[1], options };
+        let by_matrix = options.importance.is_some_and(|importance| importance.len() > shape[0]);
         self.parts().iter().enumerate().try_for_each(|(index, part)| {
-            self.fill_part(index, |rows| {
+            self.fill_part(index, by_matrix, |rows| {
                 source.converted(part, rows.clone()).map_err(|error| match error {
                     Error::Invalid(reason) => match (part.row(rows.start).1, part.column(0)) {
                         (0, 0) => self.invalid(reason),
@@ -100,7 +105,7 @@ impl Tensor {
         let part = self.part(index)?;
         let row_bytes = part.plain_row_bytes();
         self.check_len(bytes.len(), row_bytes * part.shape.rows(), part.dtype)?;
-        self.fill_part(index, |rows| Ok(bytes[rows.start * row_bytes..rows.end * row_bytes].into()))
+        self.fill_part(index, false, |rows| Ok(bytes[rows.start * row_bytes..rows.end * row_bytes].into()))
     }
 
     /// One of the [`parts`](Self::parts), in its own type and ggml's layout.
@@ -137,10 +142,11 @@ impl Tensor {
         Ok(())
     }
 
-    /// Writes a part run by run. `plain` gives a run of its rows in ggml's layout.
+    /// Writes a part in its [`runs`]. `plain` gives a run of its rows in ggml's layout.
     fn fill_part<'a>(
         &self,
         index: usize,
+        by_matrix: bool,
         plain: impl Fn(Range<usize>) -> Result<Cow<'a, [u8]>>,
     ) -> Result<()> {
         let part = &self.parts()[index];
@@ -149,7 +155,7 @@ impl Tensor {
         };
         let device = &self.0.context.0.devices[part.device.0];
         let (plain_row, stored_row) = (part.plain_row_bytes(), part.stored_row_bytes());
-        for rows in runs(part) {
+        for rows in runs(part, by_matrix) {
             let mut bytes = plain(rows.clone())?;
             if part.packed.is_some() {
                 let mut packed = zeroed(rows.len() * stored_row)?;
@@ -195,7 +201,7 @@ impl Tensor {
             return dtype::convert(DType::F32, &self.read(DType::F32)?, dtype, shape[0], None, out);
         };
         for (index, (part, places)) in parts.iter().zip(places).enumerate() {
-            for rows in runs(part) {
+            for rows in runs(part, false) {
                 let (stored, len) = (self.read_rows(index, rows.clone())?, places[0].len());
                 let mut converted = zeroed(rows.len() * places.len() * len)?;
                 dtype::convert(part.dtype, &stored, dtype, part.shape[0], None, &mut converted)?;
@@ -224,8 +230,10 @@ impl<'a> Source<'a> {
         if dtype == part.dtype {
             return Ok(bytes);
         }
-        let importance: Option<Vec<f32>> =
-            self.options.importance.map(|all| columns().map(|at| all[at]).collect());
+        let importance: Option<Vec<f32>> = self.options.importance.map(|all| {
+            let own = &all[part.row(rows.start).0 * self.row_len % all.len()..];
+            columns().map(|at| own[at]).collect()
+        });
         let mut converted = zeroed(rows.len() * part.plain_row_bytes())?;
         dtype::convert(dtype, &bytes, part.dtype, part.shape[0], importance.as_deref(), &mut converted)?;
         Ok(converted.into())
@@ -269,10 +277,10 @@ impl<'a> Source<'a> {
     }
 }
 
-/// A part's rows in runs, none of which crosses from one matrix into the next if FP8 could notice.
-fn runs(part: &Part) -> impl Iterator<Item = Range<usize>> + use<> {
+/// A part's rows in runs, none of which crosses from one matrix into the next if FP8 could notice, or `by_matrix`.
+fn runs(part: &Part, by_matrix: bool) -> impl Iterator<Item = Range<usize>> + use<> {
     let all = if part.bytes() == 0 { 0 } else { part.shape.rows() };
-    let group = if part.dtype.is_fp8() { part.shape[1] } else { all }.max(1);
+    let group = if by_matrix || part.dtype.is_fp8() { part.shape[1] } else { all }.max(1);
     let len = RUN_VALUES.div_ceil(part.shape[0].max(1)).next_multiple_of(RUN_ROWS);
     (0..all).step_by(group).flat_map(move |first| {
         (first..first + group).step_by(len).map(move |start| start..(start + len).min(first + group))

@@ -36,6 +36,13 @@ const MERGED: &[(&str, Division, &[&str])] = &[
     ("ffn_gate_up_shexp", Division::Halves, &["ffn_gate_shexp", "ffn_up_shexp"]),
 ];
 
+/// The name that the matrix `name` has in a file that merges it with others.
+pub(super) fn merged_name(name: &str) -> Option<String> {
+    let (layer, module) = name.strip_suffix(".weight")?.rsplit_once('.')?;
+    let (merged, ..) = MERGED.iter().find(|(.., parts)| parts.contains(&module))?;
+    Some(format!("{layer}.{merged}.weight"))
+}
+
 impl Checkpoint {
     /// Replaces each merged weight by its parts. Their shapes are checked later, like those of any weight.
     pub fn separate(&mut self, qkv: JoinedQkv) -> Result<()> {

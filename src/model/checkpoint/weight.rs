@@ -5,8 +5,11 @@ use std::{convert::identity, ops::Range, sync::Arc};
 use bytemuck::Pod;
 use rayon::prelude::*;
 
-use super::Regroup;
-use crate::{DType, Error, MappedBytes, Result, dtype, io::FileTensor};
+use super::{Regroup, merged::merged_name};
+use crate::{
+    DType, Error, MappedBytes, Result, dtype,
+    io::{FileTensor, Importance},
+};
 
 /// A weight that has been found in a file's header. Nothing is read until [`data`](Self::data) is called.
 #[derive(Clone)]
@@ -174,6 +177,19 @@ impl Weight {
         match self.regroup {
             Some(regroup) => regroup.apply(self.dtype()?, &self.shape, &bytes),
             None => Ok(bytes),
+        }
+    }
+
+    /// The mean squared input of each of its columns, with one expert's after another's. Matrices that a file may
+    /// merge read the same input, so the entry of the merged one serves too.
+    ///
+    /// It fails if the entry is for a weight of another shape.
+    pub fn importance<'a>(&self, importance: &'a Importance) -> Result<Option<&'a [f32]>> {
+        let size = |dimension| self.shape.get(dimension).copied().unwrap_or(1);
+        let find = |name: &str| importance.for_weight(name, size(0) * size(2));
+        match (find(&self.name)?, merged_name(&self.name)) {
+            (None, Some(merged)) => find(&merged),
+            (found, _) => Ok(found),
         }
     }
 

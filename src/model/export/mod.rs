@@ -132,8 +132,7 @@ impl<'a> Job<'a> {
         };
         let wanted = chosen.unwrap_or(if source.is_fp8() { DType::BF16 } else { source });
         let dtype = wanted.fitting(row_len);
-        let importance =
-            options.importance.map(|importance| importance.for_weight(name, row_len)).transpose()?;
+        let importance = options.importance.map(|importance| weight.importance(importance)).transpose()?;
 
         // Checkpoints pair each value of a head with the one half a head on. GGUF's `llama` pairs neighbours.
         let is_rotated = ["attn_q", "attn_k"].iter().any(|module| name.split('.').nth(2) == Some(module));
@@ -160,20 +159,19 @@ impl<'a> Job<'a> {
         if bytes == 0 {
             return Ok(());
         }
-        let (row_len, _) = rows_of(self.weight);
+        let (row_len, rows) = rows_of(self.weight);
         let (source_row, row) = (row_bytes(source, row_len)?, row_bytes(dtype, row_len)?);
         let band_rows = BAND_VALUES.div_ceil(row_len).next_multiple_of(self.interleaved_head.unwrap_or(1));
-        let mut converted = Vec::new();
-        for (index, band) in self.weight.data()?.chunks(band_rows * source_row).enumerate() {
+        // Each expert has an importance of its own, so no band spans two.
+        let matrix_rows = rows / self.importance.map_or(1, |all| all.len() / row_len);
+        let (data, mut converted, mut first) = (self.weight.data()?, Vec::new(), 0);
+        for band in data.chunks(matrix_rows * source_row).flat_map(|one| one.chunks(band_rows * source_row)) {
+            let importance = self.importance.and_then(|all| all.chunks(row_len).nth(first / matrix_rows));
             converted.resize(band.len() / source_row * row, 0);
-            dtype::convert(source, band, dtype, row_len, self.importance, &mut converted).map_err(
-                |error| {
-                    Error::Invalid(format!(
-                        "tensor {name:?}, counting from row {}: {error}",
-                        index * band_rows
-                    ))
-                },
-            )?;
+            dtype::convert(source, band, dtype, row_len, importance, &mut converted).map_err(|error| {
+                Error::Invalid(format!("tensor {name:?}, counting from row {first}: {error}"))
+            })?;
+            first += band.len() / source_row;
             let Some(head) = self.interleaved_head else {
                 emit(&converted)?;
                 continue;
