@@ -3,6 +3,7 @@
 mod architectures;
 mod caches;
 mod fp8_checkpoint;
+mod granite;
 mod huggingface;
 mod inspect;
 mod mistakes;
