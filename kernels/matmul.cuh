@@ -26,10 +26,3 @@ INLINE void store_product(const MatmulJob& job, uint32_t row, uint32_t column, c
     }
     at<float>(row_of(job.out, column, batch.i2, batch.i3))[row] = value;
 }
-
-// The job whose tiles include this block's.
-INLINE const MatmulJob& my_tile_job(const MatmulParams& p) {
-    uint32_t j = 0;
-    while (j + 1 < p.job_count && blockIdx.y >= p.jobs[j + 1].first) ++j;
-    return p.jobs[j];
-}

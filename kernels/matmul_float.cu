@@ -88,18 +88,16 @@ INLINE void add_step(WarpTile& tile, Side& weights, Side& columns, uint32_t firs
 }
 
 template <class Format> INLINE void matmul_float(const MatmulParams& p) {
-    const MatmulJob& job = my_tile_job(p);
-    const Batch batch = my_batch(p);
+    constexpr uint32_t PARTS = Format::PARTS;
+    const Tile tile = my_tile(p, TILE_ROWS, FLOAT_TILE_COLUMNS / PARTS);
+    if (ends_early(p, tile)) return;
     const uint32_t pieces = Format::pieces(p.len), steps = (pieces + STEP_PIECES - 1) / STEP_PIECES;
-    const uint32_t columns = p.columns * Format::PARTS, first_column = blockIdx.x * FLOAT_TILE_COLUMNS;
-    const auto vector = [&](uint32_t local) {
-        return static_cast<uint64_t>(batch.index) * columns + min(first_column + local, columns - 1);
-    };
+    const auto vector = [&](uint32_t local) { return tile_vector(p, tile, local / PARTS) * PARTS + local % PARTS; };
 
     // A thread copies one piece of two rows of each side.
     const uint32_t my_piece = threadIdx.x % STEP_PIECES,
                    my_rows[2] = {threadIdx.x / STEP_PIECES, threadIdx.x / STEP_PIECES + 64};
-    const uint64_t weight_rows[2] = {tile_row(p, job, batch, my_rows[0]), tile_row(p, job, batch, my_rows[1])};
+    const uint64_t weight_rows[2] = {tile_row(p, tile, my_rows[0]), tile_row(p, tile, my_rows[1])};
     const uint64_t column_rows[2] = {p.codes + vector(my_rows[0]) * pieces * 16,
                                      p.codes + vector(my_rows[1]) * pieces * 16};
     const auto fetch = [&](uint32_t step) {
@@ -120,18 +118,18 @@ template <class Format> INLINE void matmul_float(const MatmulParams& p) {
 
     const uint32_t warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
     const uint32_t warp_row = warp % 4 * 32, warp_column = warp / 4 * WARP_COLUMNS;
-    const uint32_t columns_left = columns - min(columns, first_column + warp_column);
-    const uint64_t scaled_row = tile_row(p, job, batch, warp_row + lane);
+    const uint32_t columns_left = tile.columns * PARTS - min(tile.columns * PARTS, warp_column);
+    const uint64_t scaled_row = tile_row(p, tile, warp_row + lane);
+    const uint64_t scaled_vectors[2] = {vector(warp_column + lane), vector(warp_column + WARP + lane)};
     const auto block_scales = [&](uint32_t step) -> BlockScales {
         if (!Format::BLOCK_SCALED) return {};
         const uint32_t blocks = (p.len + FP8_BLOCK_LEN - 1) / FP8_BLOCK_LEN, block = min(step / 2, blocks - 1);
         const float* scales = at<const float>(p.scales) + block;
         return {packed_fp8_scale(p.type, scaled_row, p.len, block),
-                {__ldg(scales + vector(warp_column + lane) * blocks),
-                 __ldg(scales + vector(warp_column + WARP + lane) * blocks)}};
+                {__ldg(scales + scaled_vectors[0] * blocks), __ldg(scales + scaled_vectors[1] * blocks)}};
     };
 
-    WarpTile tile = {};
+    WarpTile products = {};
     fetch(0);
     fetch(1);
     BlockScales scales = block_scales(0);
@@ -143,14 +141,13 @@ template <class Format> INLINE void matmul_float(const MatmulParams& p) {
         fetch(step + 2);
         const BlockScales next = block_scales(step + 1);
         auto& stage = shared.stages[step % STAGES];
-        add_step<Format>(tile, stage.weights, stage.columns, warp_row, warp_column, columns_left, scales);
+        add_step<Format>(products, stage.weights, stage.columns, warp_row, warp_column, columns_left, scales);
         scales = next;
     }
     wait_for_copies<0>();
     __syncthreads();
-    store_tile<Format::PARTS>(
-        p, job, batch, tile, shared.spills[warp], warp % 4, first_column + warp_column,
-        [&](uint32_t column) { return Format::scale(p, static_cast<uint64_t>(batch.index) * p.columns + column); });
+    store_tile<PARTS>(p, tile, products, shared.spills[warp], warp % 4, warp_column,
+                      [&](uint32_t vector) { return Format::scale(p, vector); });
 }
 
 KERNEL __launch_bounds__(FLOAT_TILE_THREADS, 2) void matmul_f16(const MatmulParams p) { matmul_float<F16>(p); }

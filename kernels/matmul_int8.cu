@@ -152,14 +152,12 @@ template <class Format> struct Loader {
     static INLINE uint32_t row(int pass) { return pass * (TILE_ROWS / UNITS) + threadIdx.x / UNITS; }
     static INLINE uint32_t column(int pass) { return pass * (INT8_TILE_COLUMNS / 2) + threadIdx.x / STEP_GROUPS; }
 
-    INLINE Loader(const MatmulParams& p, const MatmulJob& job, const Batch& batch) {
+    INLINE Loader(const MatmulParams& p, const Tile& tile) {
 #pragma unroll
-        for (int pass = 0; pass < UNITS; ++pass) rows[pass] = tile_row(p, job, batch, row(pass));
+        for (int pass = 0; pass < UNITS; ++pass) rows[pass] = tile_row(p, tile, row(pass));
 #pragma unroll
-        for (int pass = 0; pass < 2; ++pass) {
-            const uint32_t mine = min(blockIdx.x * INT8_TILE_COLUMNS + column(pass), p.columns - 1);
-            first_groups[pass] = (static_cast<uint64_t>(batch.index) * p.columns + mine) * (p.len / GROUP_LEN);
-        }
+        for (int pass = 0; pass < 2; ++pass)
+            first_groups[pass] = tile_vector(p, tile, column(pass)) * (p.len / GROUP_LEN);
     }
 
     INLINE void fetch(const MatmulParams& p, uint32_t first_group) {
@@ -167,7 +165,7 @@ template <class Format> struct Loader {
 #pragma unroll
         for (int pass = 0; pass < UNITS; ++pass) {
             weights[pass] =
-                Format::load({rows[pass], units}, min(first_group / GROUPS + threadIdx.x % UNITS, units - 1));
+                Format::load({rows[pass], units, p.type}, min(first_group / GROUPS + threadIdx.x % UNITS, units - 1));
         }
 #pragma unroll
         for (int pass = 0; pass < 2; ++pass) {
@@ -210,11 +208,11 @@ __shared__ union {
 } shared;
 
 template <class Format> INLINE void matmul_int8(const MatmulParams& p) {
-    const MatmulJob& job = my_tile_job(p);
-    const Batch batch = my_batch(p);
-    const uint32_t groups = p.len / GROUP_LEN, first_column = blockIdx.x * INT8_TILE_COLUMNS;
-    Loader<Format> loader(p, job, batch);
-    WarpTile tile = {};
+    const Tile tile = my_tile(p, TILE_ROWS, INT8_TILE_COLUMNS);
+    if (ends_early(p, tile)) return;
+    const uint32_t groups = p.len / GROUP_LEN;
+    Loader<Format> loader(p, tile);
+    WarpTile products = {};
     loader.fetch(p, 0);
 #pragma unroll 1
     for (uint32_t first = 0; first < groups; first += STEP_GROUPS) {
@@ -223,14 +221,21 @@ template <class Format> INLINE void matmul_int8(const MatmulParams& p) {
         if (first + STEP_GROUPS < groups) loader.fetch(p, first + STEP_GROUPS);
 #pragma unroll 1
         for (uint32_t g = 0; g < min(STEP_GROUPS, groups - first); ++g) {
-            add_group<Format>(tile, shared.step, g, p.columns - first_column);
+            add_group<Format>(products, shared.step, g, tile.columns);
         }
         __syncthreads();
     }
     const uint32_t warp = threadIdx.x / WARP;
-    store_tile<1>(p, job, batch, tile, shared.spills[warp], warp, first_column, [](uint32_t) { return 1.0f; });
+    store_tile<1>(p, tile, products, shared.spills[warp], warp, 0, [](uint32_t) { return 1.0f; });
 }
 
 #define MATMUL(Format, name) \
     KERNEL __launch_bounds__(INT8_TILE_THREADS, 2) void matmul_##name(const MatmulParams p) { matmul_int8<Format>(p); }
 EACH_FORMAT(MATMUL)
+
+// Experts that come from main memory keep ggml's layout. Their upload takes longer than their product, so one kernel
+// serves every format, and calls one copy of the code that decodes them.
+struct Uploaded : Unpacked {
+    static __device__ __noinline__ Unit load(PackedRow row, uint32_t unit) { return Unpacked::load(row, unit); }
+};
+MATMUL(Uploaded, unpacked)

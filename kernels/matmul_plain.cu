@@ -1,7 +1,7 @@
 // Float or FP8 weights of any length and alignment times f32 vectors, in f32 throughout and without tensor cores.
 // For a gated product the lower half of a tile's rows are the gate's, and the upper half up's.
 #include "formats/fp8.cuh"
-#include "matmul.cuh"
+#include "tile_share.cuh"
 
 constexpr uint32_t STEP = 16, SIDE = 16, EACH = PLAIN_TILE / SIDE;
 static_assert(SIDE * SIDE == PLAIN_TILE_THREADS && STEP == SIDE);
@@ -14,18 +14,19 @@ INLINE float weight_value(const MatmulParams& p, uint64_t row, uint64_t k) {
 KERNEL __launch_bounds__(PLAIN_TILE_THREADS, 2) void matmul_plain(const MatmulParams p) {
     // A thread's four rows or columns are SIDE apart in the tile, and side by side here.
     __shared__ float4 weights[STEP][SIDE + 1], vectors[STEP][SIDE + 1];
-    const MatmulJob& job = my_tile_job(p);
-    const Batch batch = my_batch(p);
+    const Tile tile = my_tile(p, PLAIN_TILE, PLAIN_TILE);
+    if (ends_early(p, tile)) return;
+    const MatmulJob& job = tile.job;
     const bool glu = p.activation != FUNCTION_NONE;
     const uint32_t low = threadIdx.x % SIDE, high = threadIdx.x / SIDE;
-    const uint32_t first_row = (blockIdx.y - job.first) * (PLAIN_TILE >> glu), first_column = blockIdx.x * PLAIN_TILE;
 
     uint64_t weight_rows[EACH], vector_rows[EACH];
 #pragma unroll
     for (int i = 0; i < EACH; ++i) {
-        const uint32_t row = min(first_row + (glu ? i % 2 : i) * SIDE + high, job.rows - 1);
-        weight_rows[i] = glu && i >= 2 ? weight_row(job.up, row, batch) : weight_row(job.weights, row, batch);
-        vector_rows[i] = row_of(p.x, min(first_column + i * SIDE + high, p.columns - 1), batch.i2, batch.i3);
+        const uint32_t row = min(tile.first_row + (glu ? i % 2 : i) * SIDE + high, job.rows - 1);
+        weight_rows[i] = weight_row(glu && i >= 2 ? job.up : job.weights, row, tile.batch);
+        const Column column = tile_column(p, tile, i * SIDE + high);
+        vector_rows[i] = row_of(p.x, column.i1, column.i2, tile.batch.i3);
     }
 
     float sums[EACH][EACH] = {};
@@ -43,7 +44,7 @@ KERNEL __launch_bounds__(PLAIN_TILE_THREADS, 2) void matmul_plain(const MatmulPa
         weights[low][high] = {w[0], w[1], w[2], w[3]};
         vectors[low][high] = {x[0], x[1], x[2], x[3]};
         __syncthreads();
-        if (first_column + high >= p.columns) continue;
+        if (high >= tile.columns) continue;
 #pragma unroll
         for (int k = 0; k < STEP; ++k) {
             const float4 a = weights[k][low], b = vectors[k][high];
@@ -56,8 +57,9 @@ KERNEL __launch_bounds__(PLAIN_TILE_THREADS, 2) void matmul_plain(const MatmulPa
 #pragma unroll
     for (int i = 0; i < EACH * EACH; ++i) {
         const int m = i / EACH, n = i % EACH;
-        const uint32_t row = first_row + m * SIDE + low, column = first_column + n * SIDE + high;
-        if (row >= job.rows || column >= p.columns || (glu && m >= 2)) continue;
-        store_product(job, row, column, batch, glu ? ::glu(p.activation, sums[m][n], sums[m % 2 + 2][n]) : sums[m][n]);
+        const uint32_t row = tile.first_row + m * SIDE + low, index = n * SIDE + high;
+        if (row >= job.rows || index >= tile.columns || (glu && m >= 2)) continue;
+        const float2 biases = biases_of(p, tile, row);
+        store_result(p, tile, row, tile_column(p, tile, index), sums[m][n] + biases.x, sums[m % 2 + 2][n] + biases.y);
     }
 }

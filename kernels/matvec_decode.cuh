@@ -58,6 +58,30 @@ template <int VECTORS, class Keep> INLINE float keep_vectors(const MatmulParams&
     return rms_scale(reduce_team<VECTORS>(squares, {lane, WARP}), p.len, p.eps);
 }
 
+// A vector that is kept as f32 has a gap after every eight float4, so that eight lanes read different banks whether
+// their reads are 1, 2 or 4 float4 apart. With 4, they read numbers 0, 4, 9, 13, 18, 22, 27 and 31.
+constexpr uint32_t STRIP_QUADS = STRIP_LEN / 4 + STRIP_LEN / 4 / 8;
+static_assert(FLOAT_STRIP_BYTES == STRIP_QUADS * sizeof(float4));
+
+INLINE float4* kept_quad(float4* vector, uint32_t quad) { return vector + (quad + quad / 8); }
+
+// Keeps this lane's part of strip `s`.
+INLINE void keep_floats(float4* vector, uint32_t s, const Eight& eight) {
+    float4* quads = kept_quad(vector, 2 * (s * WARP + threadIdx.x % WARP));
+    const float* v = eight.values;
+    quads[0] = {v[0], v[1], v[2], v[3]};
+    quads[1] = {v[4], v[5], v[6], v[7]};
+}
+
+// Multiplies float rows by the vectors that were kept at vector(c).
+template <class Format, int VECTORS, class Vector>
+INLINE void dot_kept(const FloatRows& rows, Vector vector, const Team& team, float (&sums)[VECTORS][2]) {
+    // As many pieces in flight as there are registers for.
+    constexpr int COUNT = Format::LEN == 4 || (Format::LEN == 8 && VECTORS == 1) ? 4 : 2;
+    const auto read = [&](int c, uint32_t quad, int j) { return kept_quad(vector(c), quad)[j]; };
+    dot_floats<Format, COUNT>(rows, VECTORS, read, team, sums);
+}
+
 // Multiplies float rows by the vectors in global memory, to the same bits as by what keep_vectors gives. It takes
 // 16 values of one vector at a time, for which there are registers.
 template <class Format, int VECTORS>

@@ -1,33 +1,39 @@
 // The decode kernels for f32, f16, bf16 and packed FP8 weights. They keep the vectors in shared memory as f32. If
 // those don't fit, `kept_bytes` is zero and they are read through the cache, which gives the same bits.
+#include "last_block.cuh"
 #include "matvec_decode.cuh"
+#include "route.cuh"
 
-// A vector has a gap after every eight float4, so that eight lanes read different banks whether their reads are
-// 1, 2 or 4 float4 apart. With 4, they read numbers 0, 4, 9, 13, 18, 22, 27 and 31.
-INLINE float4* kept_quad(const MatmulParams& p, uint32_t c, uint32_t quad) {
-    constexpr uint32_t STRIP_QUADS = STRIP_LEN / 4 + STRIP_LEN / 4 / 8;
-    static_assert(FLOAT_STRIP_BYTES == STRIP_QUADS * sizeof(float4));
-    return reinterpret_cast<float4*>(shared_vectors) + c * strip_count(p) * STRIP_QUADS + (quad + quad / 8);
+INLINE float4* kept_vector(const MatmulParams& p, uint32_t c) {
+    return reinterpret_cast<float4*>(shared_vectors) + c * strip_count(p) * STRIP_QUADS;
 }
 
 template <class Format, int VECTORS>
 INLINE void dot_kept_or_global(const MatmulParams& p, const FloatRows& rows, const Columns& columns, const Team& team,
                                float (&sums)[VECTORS][2]) {
     if (!p.kept_bytes) return dot_global<Format>(p, rows, columns, team, sums);
-    // As many pieces in flight as there are registers for.
-    constexpr int COUNT = Format::LEN == 4 || (Format::LEN == 8 && VECTORS == 1) ? 4 : 2;
-    const auto read = [&](int c, uint32_t quad, int j) { return kept_quad(p, c, quad)[j]; };
-    dot_floats<Format, COUNT>(rows, VECTORS, read, team, sums);
+    dot_kept<Format>(rows, [&](int c) { return kept_vector(p, c); }, team, sums);
+}
+
+// The blocks share the writing of the normed vectors, and the last to end routes a token with each of its warps.
+// `scale` is what keep_vectors gave.
+template <int VECTORS> INLINE void finish_router(const MatmulParams& p, float scale) {
+#pragma unroll 1
+    for (uint32_t c = 0; p.router.normed.data && c < VECTORS; ++c) {
+        const float own_scale = __shfl_sync(ALL_LANES, scale, 2 * c);
+        for (uint32_t i = blockIdx.x * blockDim.x + threadIdx.x; i < p.len; i += gridDim.x * blockDim.x) {
+            const float value = at<const float>(row_of(p.x, c, 0, 0))[i] * own_scale;
+            at<float>(row_of(p.router.normed, c, 0, 0))[i] = value * at<const float>(p.norm_weight)[i];
+        }
+    }
+    if (!is_last_block(p.router.counters, 0, gridDim.x)) return;
+    if (const uint32_t warp = threadIdx.x / WARP; warp < VECTORS) route_token(p.router.route, {warp});
 }
 
 template <int VECTORS> INLINE void matvec_float(const MatmulParams& p) {
     const Columns columns = my_columns<VECTORS>(p);
     const auto keep = [&](uint32_t s, int c, const Eight& eight) {
-        if (!p.kept_bytes) return;
-        float4* quads = kept_quad(p, c, 2 * (s * WARP + threadIdx.x % WARP));
-        const float* v = eight.values;
-        quads[0] = {v[0], v[1], v[2], v[3]};
-        quads[1] = {v[4], v[5], v[6], v[7]};
+        if (p.kept_bytes) keep_floats(kept_vector(p, c), s, eight);
     };
     const float scale = p.kept_bytes || p.norm_weight ? keep_vectors<VECTORS>(p, columns, keep) : 1.0f;
 
@@ -42,6 +48,7 @@ template <int VECTORS> INLINE void matvec_float(const MatmulParams& p) {
 #undef CASE
     };
     multiply_pairs<VECTORS, true>(p, {}, columns, scale, dot);
+    if (p.router.counters) finish_router<VECTORS>(p, scale);
 }
 
 #define MATVEC_FLOAT(vectors)                                                                        \

@@ -22,13 +22,21 @@ static_assert(sizeof(Strip) == STRIP_BYTES);
 // first, and strips an odd multiple of 64 bytes apart, they read different banks in both cases.
 INLINE uint32_t slot_of(uint32_t group) { return group / 2 + group % 2 * (STRIP_GROUPS / 2); }
 
+// The whole warp must call it, with the strip's values in the order of its lanes.
+INLINE void keep_quantised(Strip& strip, const Eight& eight) {
+    const uint32_t lane = threadIdx.x % WARP;
+    const Quantized result = quantize_eight(eight);
+    reinterpret_cast<uint2*>(&strip.codes[lane / 2 % 2][slot_of(lane / 4)])[lane % 2] = result.codes;
+    if (lane % 4 == 0) strip.groups[lane / 4] = result.group;
+}
+
 template <int VECTORS> union Strips {
     Strip of[VECTORS];
     uint8_t padded[VECTORS * STRIP_BYTES | STRIP_PADDING];
 };
 
-// Where a lane's next unit meets the first vector. Teams are multiples of eight lanes, so a lane keeps its place in
-// a strip and in a block, and what follows from that place is computed once.
+// Where a lane's next unit meets the first vector. Teams are multiples of eight lanes, or have a lane for every unit.
+// So a lane keeps its place in a strip and in a block, and what follows from that place is computed once.
 struct Cursor {
     const uint4* codes;
     const GroupScale* groups;
@@ -88,16 +96,16 @@ INLINE void add_units(const PackedRow (&rows)[2], uint32_t& unit, uint32_t lanes
     }
 }
 
+// `lane` is the team's lane, give or take a multiple of eight.
 template <class Format, uint32_t TYPE, int VECTORS>
-INLINE void dot_blocks(const MatmulParams& p, const uint64_t (&data)[2], const Strips<VECTORS>* strips,
-                       const Team& team, float (&sums)[VECTORS][2]) {
+INLINE void dot_blocks(uint32_t len, const uint64_t (&data)[2], const Strips<VECTORS>* strips, const Team& team,
+                       uint32_t lane, float (&sums)[VECTORS][2]) {
     // 64 values of each row at a time keep enough bytes in flight.
     constexpr uint32_t GROUPS = Format::UNIT_GROUPS, COUNT = 2 / GROUPS, STRIP_UNITS = STRIP_GROUPS / GROUPS;
-    const uint32_t units = p.len / (GROUP_LEN * GROUPS), step = team.lanes / STRIP_UNITS * sizeof(*strips);
+    const uint32_t units = len / (GROUP_LEN * GROUPS), step = team.lanes / STRIP_UNITS * sizeof(*strips);
     const PackedRow rows[2] = {{data[0], units}, {data[1], units}};
     // What every format derives from the lane would be computed once and held, and several vectors leave no registers
     // for that. So the compiler is told that the lane may have changed.
-    uint32_t lane = threadIdx.x;
     if constexpr (VECTORS > 1) asm volatile("" : "+r"(lane));
     const Strip& strip = strips[team.lane / STRIP_UNITS].of[0];
     const uint32_t place = lane % STRIP_UNITS;
@@ -115,17 +123,12 @@ INLINE void dot_blocks(const MatmulParams& p, const uint64_t (&data)[2], const S
 template <int VECTORS> INLINE void matvec_int8(const MatmulParams& p) {
     auto* strips = reinterpret_cast<Strips<VECTORS>*>(shared_vectors);
     const Columns columns = my_columns<VECTORS>(p);
-    const float scale = keep_vectors<VECTORS>(p, columns, [&](uint32_t s, int c, const Eight& eight) {
-        const uint32_t lane = threadIdx.x % WARP;
-        const Quantized result = quantize_eight(eight);
-        Strip& strip = strips[s].of[c];
-        reinterpret_cast<uint2*>(&strip.codes[lane / 2 % 2][slot_of(lane / 4)])[lane % 2] = result.codes;
-        if (lane % 4 == 0) strip.groups[lane / 4] = result.group;
-    });
+    const auto keep = [&](uint32_t s, int c, const Eight& eight) { keep_quantised(strips[s].of[c], eight); };
+    const float scale = keep_vectors<VECTORS>(p, columns, keep);
 
     const auto dot = [&](uint32_t type, const uint64_t (&data)[2], const Team& team, float (&sums)[VECTORS][2]) {
 #define BLOCKS(Format, name) \
-    case TYPE_##Format: return dot_blocks<Format, TYPE_##Format>(p, data, strips, team, sums);
+    case TYPE_##Format: return dot_blocks<Format, TYPE_##Format>(p.len, data, strips, team, threadIdx.x, sums);
 #define FLOATS(Format, name) \
     case TYPE_##Format:      \
         return dot_global<Format>(p, {{data[0], data[1]}, p.len, type}, columns, team, sums);

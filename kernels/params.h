@@ -6,6 +6,7 @@
 
 #include "params/attention.h"
 #include "params/exchange.h"
+#include "params/experts.h"
 #include "params/matmul.h"
 #include "params/recurrent.h"
 #include "params/rope.h"

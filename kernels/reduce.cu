@@ -1,5 +1,5 @@
 // Ops that reduce along rows. Each row has a block.
-#include "params/rows.h"
+#include "ranks.cuh"
 #include "rows.cuh"
 
 #define EACH_IN_ROW(i) _Pragma("unroll 4") for (uint32_t i = threadIdx.x; i < p.extent.len; i += blockDim.x)
@@ -56,12 +56,6 @@ ROW_KERNEL void soft_max(const ReduceParams p) {
     EACH_IN_ROW(i) out[i] *= scale;
 }
 
-// Orders values as numbers do, with both zeros equal and NaN least.
-INLINE uint32_t rank_of(float value) {
-    const uint32_t bits = value == 0.0f ? 0 : __float_as_uint(value);
-    return value != value ? 0 : bits >> 31 ? ~bits : bits | 0x80000000;
-}
-
 ROW_KERNEL void argmax(const ReduceParams p) {
     const float* x = at<const float>(row_of(p.x, block_row(p)));
     // The index is inverted, so that the first of equal values has the greatest key.
@@ -70,27 +64,6 @@ ROW_KERNEL void argmax(const ReduceParams p) {
     best = reduce_block(best, Max(), 0ull);
     const bool all_nan = best >> 32 == 0;
     if (threadIdx.x == 0) *at<int32_t>(row_of(p.out, block_row(p))) = all_nan ? -1 : ~static_cast<int32_t>(best);
-}
-
-// The rank that a NaN's bits would have as a number, which is above that of infinity.
-constexpr uint32_t NAN_RANK = 0xffc00000;
-
-// A value's rank, with NaN greatest, above its inverted index. The keys of a row differ, and none is zero.
-INLINE unsigned long long top_key(const TopParams& p, const float* x, uint32_t i) {
-    const float value = x[i << p.of_pairs];
-    const uint32_t index = p.of_pairs ? static_cast<uint32_t>(x[2 * i + 1]) : p.first + i;
-    return static_cast<unsigned long long>(value != value ? NAN_RANK : rank_of(value)) << 32 | ~index;
-}
-
-// The greatest key under `bound` among every `step`th value from `first`, or zero.
-INLINE unsigned long long greatest_key(const TopParams& p, const float* x, uint32_t first, uint32_t step,
-                                       unsigned long long bound) {
-    unsigned long long best = 0;
-#pragma unroll 4
-    for (uint32_t i = first; i < p.extent.len; i += step) {
-        if (const unsigned long long key = top_key(p, x, i); key < bound) best = max(best, key);
-    }
-    return best;
 }
 
 // Each thread offers the best of its own values. The block takes the best offer, and that thread's warp helps it
@@ -110,7 +83,12 @@ ROW_KERNEL void top_k(const TopParams p) {
             reduce_lanes(greatest_key(p, x, winner + lane * blockDim.x, WARP * blockDim.x, best), Max());
         if (threadIdx.x != winner) continue;
         offer = next;
-        out[2 * round] = __uint_as_float(rank >> 31 ? rank & 0x7fffffff : ~rank);
-        out[2 * round + 1] = ~static_cast<uint32_t>(best);
+        const uint32_t index = ~static_cast<uint32_t>(best);
+        if (p.indices_only) {
+            out[round] = __uint_as_float(index);
+        } else {
+            out[2 * round] = __uint_as_float(rank >> 31 ? rank & 0x7fffffff : ~rank);
+            out[2 * round + 1] = index;
+        }
     }
 }

@@ -20,7 +20,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 TARGETS = [75, 86, 89, 90, 120]
-DECODE_FAMILIES = ("matvec_int8", "matvec_float")
+DECODE_FAMILIES = ("matvec_int8", "matvec_float", "matvec_experts")
 # Main-loop instructions per weight on sm_86, by kernel and format.
 BUDGETS = {
     "matvec_int8_1": {"q4_0": 1.0, "q8_0": 0.8, "q4_k": 1.2, "q5_k": 1.8, "q6_k": 1.4},

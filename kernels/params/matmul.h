@@ -1,7 +1,7 @@
 // The parameters of the matmul kernels.
 #pragma once
 
-#include "tensors.h"
+#include "experts.h"
 
 enum MatmulGeometry {
     // The matrices that one launch takes.
@@ -59,6 +59,8 @@ typedef struct MatmulJob {
 
 typedef struct MatmulParams {
     MatmulJob jobs[MAX_JOBS];
+    Groups groups;
+    Router router;
     Rows x;
     uint64_t norm_weight;
     // What an activations kernel wrote.

@@ -57,5 +57,6 @@ typedef struct TopParams {
     uint32_t first;
     // Whether x holds such pairs itself. The extent then counts pairs.
     uint32_t of_pairs;
-    uint32_t unused;
+    // Whether out has i32 indices in place of pairs.
+    uint32_t indices_only;
 } TopParams;

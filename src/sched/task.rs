@@ -2,7 +2,9 @@
 
 use std::{fmt, ops::Range};
 
-use super::{DeltaNetForm, ExchangeForm, ExpertsForm, HeadWriteForm, MAX_HEAD_WRITES, ProductsForm};
+use super::{
+    DeltaNetForm, ExchangeForm, ExpertsForm, HeadWriteForm, MAX_HEAD_WRITES, ProductsForm, RouterForm,
+};
 use crate::DType;
 use crate::graph::{AttentionForm, GluOp, NormKind, Op, Routing};
 
@@ -61,6 +63,8 @@ pub(crate) enum Fused {
     DeltaNet(DeltaNetForm),
     /// `[logits]`: [`Op::TopKIndices`] and [`Op::ExpertShares`], whose results are its two outputs.
     Route(Routing),
+    /// A route with the matmuls and the norm before it. [`Router`](super::Router) names the operands.
+    Router(RouterForm),
     /// Gate with up, or a mix with addends. [`Experts`](super::Experts) names the operands.
     Experts(ExpertsForm),
     /// `[a, b, c, ..]`, of one shape: their sum, from left to right.
@@ -94,6 +98,7 @@ impl fmt::Display for Kernel {
             }
             Self::Fused(Fused::DeltaNet(_)) => f.write_str("causal_conv·delta_rule·rms_norm·swiglu"),
             Self::Fused(Fused::Route(_)) => f.write_str("route"),
+            Self::Fused(Fused::Router(form)) => form.fmt(f),
             Self::Fused(Fused::Experts(form)) => form.fmt(f),
             Self::Fused(Fused::Sum) => f.write_str("add+add"),
         }

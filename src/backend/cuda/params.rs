@@ -128,6 +128,166 @@ pub struct ExchangeParams {
     pub is_last: u32,
     pub joins: u32,
 }
+pub const MAX_TERMS: RowsGeometry = 4;
+pub type RowsGeometry = ::std::os::raw::c_uint;
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct ElementwiseParams {
+    pub extent: Extent,
+    pub a: Rows,
+    pub b: Tensor,
+    pub out: Rows,
+    pub function: u32,
+    pub scale: f32,
+    pub bias: f32,
+    pub unused: u32,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct SumParams {
+    pub extent: Extent,
+    pub terms: [Rows; 4usize],
+    pub out: Rows,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct ReduceParams {
+    pub extent: Extent,
+    pub x: Rows,
+    pub out: Rows,
+    pub mask: Tensor,
+    pub weight: u64,
+    pub bias: u64,
+    pub scale: f32,
+    pub eps: f32,
+    pub centred: u32,
+    pub by_length: u32,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct CopyParams {
+    pub extent: Extent,
+    pub from: Tensor,
+    pub to: Tensor,
+    pub indices: Tensor,
+    pub from_step: u64,
+    pub to_step: u64,
+    pub first_row: u64,
+    pub table_rows: u32,
+    pub gather: u32,
+    pub scatter: u32,
+    pub width: u32,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct TopParams {
+    pub extent: Extent,
+    pub x: Rows,
+    pub out: Rows,
+    pub count: u32,
+    pub first: u32,
+    pub of_pairs: u32,
+    pub indices_only: u32,
+}
+pub const MAX_MIX_ADDENDS: ExpertsGeometry = 4;
+pub const EXPERTS_THREADS: ExpertsGeometry = 512;
+pub const ROUTE_THREADS: ExpertsGeometry = 128;
+pub type ExpertsGeometry = ::std::os::raw::c_uint;
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct RouteParams {
+    pub top: TopParams,
+    pub shares: Rows,
+    pub is_chosen: u32,
+    pub among_all: u32,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct Choices {
+    pub indices: Rows,
+    pub shares: Rows,
+    pub first: u64,
+    pub held: u32,
+    pub chosen: u32,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct MixParams {
+    pub extent: Extent,
+    pub products: Rows,
+    pub out: Rows,
+    pub addends: [Rows; 4usize],
+    pub chosen: u32,
+    pub unused: u32,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct Bank {
+    pub weights: Rows,
+    pub bias: Rows,
+    pub type_: u32,
+    pub unused: u32,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct ExpertsParams {
+    pub choices: Choices,
+    pub banks: [Bank; 2usize],
+    pub x: Rows,
+    pub out: Rows,
+    pub mix: MixParams,
+    pub counters: u64,
+    pub len: u32,
+    pub rows: u32,
+    pub block_rows: u32,
+    pub lanes_log2: u32,
+    pub activation: u32,
+    pub int8_bytes: u32,
+    pub float_bytes: u32,
+    pub unused: u32,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct Column {
+    pub vector: u32,
+    pub i1: u32,
+    pub i2: u32,
+    pub share: f32,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct ExpertTile {
+    pub expert: u32,
+    pub first: u32,
+    pub count: u32,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct GroupParams {
+    pub choices: Choices,
+    pub columns: u64,
+    pub tiles: u64,
+    pub pairs: u32,
+    pub tile_count: u32,
+    pub width_log2: u32,
+    pub vectors: u32,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct Groups {
+    pub columns: u64,
+    pub tiles: u64,
+    pub biases: [Rows; 2usize],
+    pub late_activation: u32,
+    pub unused: u32,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct Router {
+    pub route: RouteParams,
+    pub normed: Rows,
+    pub counters: u64,
+}
 pub const MAX_JOBS: MatmulGeometry = 8;
 pub const MATVEC_THREADS: MatmulGeometry = 640;
 pub const VECTORS_THREADS: MatmulGeometry = 512;
@@ -179,6 +339,8 @@ pub struct MatmulJob {
 #[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
 pub struct MatmulParams {
     pub jobs: [MatmulJob; 8usize],
+    pub groups: Groups,
+    pub router: Router,
     pub x: Rows,
     pub norm_weight: u64,
     pub codes: u64,
@@ -305,66 +467,5 @@ pub struct RopeJob {
 pub struct RopeParams {
     pub jobs: [RopeJob; 4usize],
     pub job_count: u32,
-    pub unused: u32,
-}
-pub const MAX_TERMS: RowsGeometry = 4;
-pub type RowsGeometry = ::std::os::raw::c_uint;
-#[repr(C)]
-#[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
-pub struct ElementwiseParams {
-    pub extent: Extent,
-    pub a: Rows,
-    pub b: Tensor,
-    pub out: Rows,
-    pub function: u32,
-    pub scale: f32,
-    pub bias: f32,
-    pub unused: u32,
-}
-#[repr(C)]
-#[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
-pub struct SumParams {
-    pub extent: Extent,
-    pub terms: [Rows; 4usize],
-    pub out: Rows,
-}
-#[repr(C)]
-#[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
-pub struct ReduceParams {
-    pub extent: Extent,
-    pub x: Rows,
-    pub out: Rows,
-    pub mask: Tensor,
-    pub weight: u64,
-    pub bias: u64,
-    pub scale: f32,
-    pub eps: f32,
-    pub centred: u32,
-    pub by_length: u32,
-}
-#[repr(C)]
-#[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
-pub struct CopyParams {
-    pub extent: Extent,
-    pub from: Tensor,
-    pub to: Tensor,
-    pub indices: Tensor,
-    pub from_step: u64,
-    pub to_step: u64,
-    pub first_row: u64,
-    pub table_rows: u32,
-    pub gather: u32,
-    pub scatter: u32,
-    pub width: u32,
-}
-#[repr(C)]
-#[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
-pub struct TopParams {
-    pub extent: Extent,
-    pub x: Rows,
-    pub out: Rows,
-    pub count: u32,
-    pub first: u32,
-    pub of_pairs: u32,
     pub unused: u32,
 }

@@ -9,6 +9,7 @@ mod exchange;
 mod experts;
 mod heads;
 mod products;
+mod router;
 
 pub(crate) use attention::Attention;
 pub(crate) use delta_net::{DeltaNet, DeltaNetForm};
@@ -16,3 +17,4 @@ pub(crate) use exchange::{ExchangeForm, ExchangeTask};
 pub(crate) use experts::{Bank, Experts, ExpertsForm};
 pub(crate) use heads::{HeadWrite, HeadWriteForm, MAX_HEAD_WRITES};
 pub(crate) use products::*;
+pub(crate) use router::{Router, RouterForm};

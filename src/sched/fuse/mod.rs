@@ -5,6 +5,7 @@ mod delta_net;
 mod experts;
 mod heads;
 mod products;
+mod router;
 mod rules;
 mod sums;
 mod views;
@@ -31,7 +32,13 @@ const PASSES: [&[Rule]; 4] = [
     ],
     &[delta_net::delta_net, attention::rotated_attention, attention::gated_attention],
     &[products::sibling_products, heads::chained_head_writes, sums::exchange_add, sums::chained_sum],
-    &[products::normed_products, heads::normed_rope, heads::neighbouring_head_writes],
+    &[
+        products::normed_products,
+        router::normed_router,
+        router::router,
+        heads::normed_rope,
+        heads::neighbouring_head_writes,
+    ],
 ];
 
 /// Steps that one task could replace.

@@ -21,12 +21,17 @@ pub(super) fn sibling_products(flow: &Flow, index: usize) -> Option<Proposal> {
 
 /// `rms_norm(x) * weight` as the input of matmuls.
 pub(super) fn normed_products(flow: &Flow, index: usize) -> Option<Proposal> {
-    let products = Products::of(flow.task(index)?).filter(|products| products.norm.is_none())?;
-    let (at, norm) = flow.producer(&products.x, index)?;
+    let (at, products) = norm_before(flow, Products::of(flow.task(index)?)?, index)?;
+    Some(Proposal::new(vec![at, index], products.task()?))
+}
+
+/// The step that norms the input of the `products` at `index`, and those products with that norm as their own.
+pub(super) fn norm_before(flow: &Flow, products: Products, index: usize) -> Option<(usize, Products)> {
+    let (at, norm) = flow.producer(&products.x, index).filter(|_| products.norm.is_none())?;
     let (Kernel::Fused(Fused::NormAffine { kind: NormKind::Rms, eps }), &[x, weight]) =
         (norm.kernel, &norm.sources[..])
     else {
         return None;
     };
-    Some(Proposal::new(vec![at, index], Products { x, norm: Some((weight, eps)), ..products }.task()?))
+    Some((at, Products { x, norm: Some((weight, eps)), ..products }))
 }

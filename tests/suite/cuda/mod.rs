@@ -6,6 +6,7 @@ mod counts;
 mod driver;
 mod exchange;
 mod exchange_faults;
+mod experts;
 mod fusion;
 mod packing;
 mod slots;

@@ -9,16 +9,19 @@ mod exchange;
 mod matmul;
 mod recurrent;
 mod rope;
+mod route;
 mod rows;
 
 use bytemuck::Pod;
 
+use self::route::Route;
 use super::{pack, params, types::type_code};
 use crate::backend::Buffers;
 use crate::buffer::{ALIGNMENT, Space, Span};
 use crate::graph::Op;
 use crate::sched::{
-    Attention, DeltaNet, ExchangeTask, Fused, HeadWrite, Kernel, Operand, Products, Target, Task,
+    Attention, DeltaNet, ExchangeTask, Experts, Fused, HeadWrite, Kernel, Operand, Products, Router, Target,
+    Task,
 };
 use crate::{DType, DeviceInfo, Error, Result};
 
@@ -214,8 +217,16 @@ impl Plan<'_> {
             Kernel::Op(Op::TopK { count, first, of_pairs }) => {
                 self.top_k(count, first, of_pairs, &sources[0], out)
             }
-            Kernel::Op(Op::MulMatId(_) | Op::TopKIndices { .. } | Op::ExpertShares(_))
-            | Kernel::Fused(Fused::Route(_) | Fused::Experts(_)) => None,
+            Kernel::Op(Op::TopKIndices { count }) => self.top_k(count, 0, false, &sources[0], out),
+            Kernel::Op(Op::ExpertShares(routing)) => {
+                self.route(Route { routing, logits: &sources[0], indices: &sources[1], shares: out }, true)
+            }
+            Kernel::Fused(Fused::Route(routing)) => self
+                .route(Route { routing, logits: &sources[0], indices: out, shares: &task.outputs[1] }, false),
+            Kernel::Fused(Fused::Router(_)) => self.router(&Router::of(task)?),
+            Kernel::Op(Op::MulMatId(_)) | Kernel::Fused(Fused::Experts(_)) => {
+                self.experts(&Experts::of(task)?)
+            }
             Kernel::Exchange(_) => self.exchange(&ExchangeTask::of(task)?),
         }
     }
@@ -230,6 +241,10 @@ impl Plan<'_> {
 
     fn rows(&self, operand: &Operand) -> params::Rows {
         params::Rows { data: self.address(operand), stride: row_strides(operand) }
+    }
+
+    fn optional_rows(&self, operand: Option<Operand>) -> params::Rows {
+        operand.map(|operand| self.rows(&operand)).unwrap_or_default()
     }
 
     fn tensor(&self, operand: &Operand) -> params::Tensor {

@@ -104,6 +104,18 @@ impl Plan<'_> {
         self.launch(("reduce", kernel), [x.rows(), 1, 1], [threads, 1], &params).map(drop)
     }
 
+    /// A result of integers gets only the indices.
+    pub(super) fn top_params(&self, count: usize, x: &Operand, out: &Operand) -> params::TopParams {
+        params::TopParams {
+            extent: extent(x),
+            x: self.rows(x),
+            out: self.rows(out),
+            count: count as u32,
+            indices_only: out.dtype.is_integer().into(),
+            ..Default::default()
+        }
+    }
+
     pub(super) fn top_k(
         &mut self,
         count: usize,
@@ -112,15 +124,8 @@ impl Plan<'_> {
         x: &Operand,
         out: &Operand,
     ) -> Option<()> {
-        let mut params = params::TopParams {
-            extent: extent(x),
-            x: self.rows(x),
-            out: self.rows(out),
-            count: count as u32,
-            first: first as u32,
-            of_pairs: of_pairs.into(),
-            unused: 0,
-        };
+        let mut params = self.top_params(count, x, out);
+        (params.first, params.of_pairs) = (first as u32, of_pairs.into());
         params.extent.len >>= params.of_pairs;
         // A warp reads one thread's values again in each round, which takes one load if there are 32 of them.
         let threads = (params.extent.len as usize).div_ceil(WARP).next_multiple_of(WARP).min(1024);

@@ -6,17 +6,17 @@
 
 use super::warps::Residency;
 use super::{Matmul, has_integer_blocks, matrices};
-use crate::backend::cuda::launch::{Card, is_aligned, params};
-use crate::sched::{Operand, Product};
+use crate::backend::cuda::launch::{Card, Plan, Route, is_aligned, params};
+use crate::sched::{Operand, Product, Router};
 
-const MOST_VECTORS: usize = params::MATVEC_VECTORS as usize;
+pub(super) const MOST_VECTORS: usize = params::MATVEC_VECTORS as usize;
 /// By the number of vectors. Each family has one kernel, of its own name.
 const INT8_FAMILIES: [&str; MOST_VECTORS] =
     ["matvec_int8_1", "matvec_int8_2", "matvec_int8_3", "matvec_int8_4"];
 
 impl Card {
     /// The shared memory that one block can have, once its kernel has opted in.
-    fn shared_bytes(self) -> usize {
+    pub(super) fn shared_bytes(self) -> usize {
         let kib = match self.capability {
             ..80 => 64,
             80 | 87 => 163,
@@ -27,8 +27,34 @@ impl Card {
     }
 }
 
-fn is_packed_blocks(w: &Operand) -> bool {
+pub(super) fn is_packed_blocks(w: &Operand) -> bool {
     w.packed && has_integer_blocks(w.dtype)
+}
+
+/// Whether it is a matrix of floats or FP8 that can be read in whole and aligned loads.
+pub(super) fn has_whole_pieces(w: &Operand) -> bool {
+    let is_whole = match w.dtype.is_fp8() {
+        true => w.packed && w.shape[0].is_multiple_of(16),
+        false => w.dtype.is_float() && w.shape[0].is_multiple_of(8),
+    };
+    is_whole && is_aligned(w, 16)
+}
+
+impl Plan<'_> {
+    /// Only `matvec_float_N` can go on to a route.
+    pub(in crate::backend::cuda::launch) fn router(&mut self, router: &Router) -> Option<()> {
+        let Router { products, normed, routing, indices, shares } = router;
+        let route = Route { routing: *routing, logits: &products.parts[0].out, indices, shares };
+        let params = params::Router {
+            route: self.route_params(route),
+            normed: self.optional_rows(*normed),
+            counters: self.counters(1)?,
+        };
+        let mut matmul = Matmul::new(self, products);
+        matmul.params.router = params;
+        products.parts.iter().flat_map(matrices).all(|w| matmul.takes_floats(w)).then_some(())?;
+        matmul.decode(products.parts.iter().collect())?.is_empty().then_some(())
+    }
 }
 
 impl<'a> Matmul<'a, '_> {
@@ -63,15 +89,11 @@ impl<'a> Matmul<'a, '_> {
         Some(others)
     }
 
-    /// Whether it is a matrix of floats or FP8 that can be read, like the vectors, in whole and aligned loads.
+    /// A matrix of floats or FP8 may meet the vectors where they are, so those must be aligned too.
     fn takes_floats(&self, w: &Operand) -> bool {
         let norm_weight = self.products.norm.iter().map(|(weight, _)| weight);
-        let is_whole = match w.dtype.is_fp8() {
-            true => w.packed && self.len.is_multiple_of(16),
-            false => w.dtype.is_float() && self.len.is_multiple_of(8),
-        };
-        is_whole
-            && [w, &self.products.x].into_iter().chain(norm_weight).all(|operand| is_aligned(operand, 16))
+        has_whole_pieces(w)
+            && [&self.products.x].into_iter().chain(norm_weight).all(|operand| is_aligned(operand, 16))
     }
 
     fn strips(&self) -> usize {

@@ -1,8 +1,11 @@
 //! Matmuls. The kernel follows the weights' type and layout, the number of vectors, and the card.
 
 mod decode;
+mod experts;
+mod grouped;
 mod warps;
 
+use self::experts::Mixture;
 use self::warps::BATCHED;
 use super::params::{self, ActivationParams, MatmulJob, MatmulParams};
 use super::{GRID_LIMIT, Launch, Plan, WARP, extent, is_aligned, rows, type_code};
@@ -35,6 +38,8 @@ type Tile = [u32; 3];
 struct Matmul<'a, 'b> {
     plan: &'a mut Plan<'b>,
     products: &'a Products,
+    /// With it, each vector meets the matrices that it chose, and only the tile kernels will do.
+    mixture: Option<&'a Mixture<'a>>,
     /// Those of the launch that is being chosen.
     parts: Vec<&'a Product>,
     params: MatmulParams,
@@ -65,7 +70,7 @@ impl Plan<'_> {
     fn job(&self, part: &Product) -> Option<MatmulJob> {
         let mut job = MatmulJob {
             weights: self.rows(&part.w),
-            up: part.up.map(|up| self.rows(&up)).unwrap_or_default(),
+            up: self.optional_rows(part.up),
             out: self.rows(&part.out),
             rows: part.w.shape[1] as u32,
             type_: type_code(part.w.dtype),
@@ -112,7 +117,18 @@ impl<'a, 'b> Matmul<'a, 'b> {
             (params.norm_weight, params.eps) = (plan.address(weight), *eps);
         }
         let (parts, workspace_start) = (Vec::new(), plan.workspace_used);
-        Self { plan, products, parts, params, staged: None, workspace_start, len, columns, batch: n2 * n3 }
+        Self {
+            plan,
+            products,
+            mixture: None,
+            parts,
+            params,
+            staged: None,
+            workspace_start,
+            len,
+            columns,
+            batch: n2 * n3,
+        }
     }
 
     /// Makes `parts` the jobs of the next launch.
@@ -128,8 +144,14 @@ impl<'a, 'b> Matmul<'a, 'b> {
         self.parts.iter().flat_map(|part| matrices(part))
     }
 
+    /// Quantised experts in ggml's layout have just been uploaded, which took longer than any kernel.
     fn if_large(&self, w: &Operand, warning: &'static str) -> Option<&'static str> {
-        (self.len * w.rows() >= LARGE).then_some(warning)
+        let is_uploaded = self.mixture.is_some() && w.dtype.is_quantized() && !w.packed;
+        (self.len * w.rows() >= LARGE && !is_uploaded).then_some(warning)
+    }
+
+    fn wants_tiles(&self) -> bool {
+        self.columns > BATCH_COLUMNS || self.mixture.is_some()
     }
 
     /// `w` stands for all the matrices in type and layout.
@@ -139,26 +161,31 @@ impl<'a, 'b> Matmul<'a, 'b> {
         }
         let [_, _, n2, n3] = self.products.x.shape;
         (self.params.share2, self.params.share3) = ((n2 / w.shape[2]) as u32, (n3 / w.shape[3]) as u32);
+        self.of_type(w)
+    }
+
+    fn of_type(&mut self, w: &Operand) -> Option<()> {
         (self.params.type_, self.params.packed) = (type_code(w.dtype), w.packed.into());
         if has_integer_blocks(w.dtype) { self.of_integer_blocks(w) } else { self.of_floats(w) }
     }
 
     fn of_integer_blocks(&mut self, w: &Operand) -> Option<()> {
         let dtype = w.dtype;
-        if !w.packed {
+        if !w.packed && self.mixture.is_none() {
             self.stage(Staging::Int8 { planes: 2 })?;
             let warning = self.if_large(
                 w,
                 "a quantised matrix that isn't a weight keeps ggml's layout, which is slower to multiply",
             );
             self.matvec(("matvec_batch", "matvec_batch_unpacked"), BATCHED)?.warning = warning;
-        } else if self.columns <= BATCH_COLUMNS {
+        } else if !self.wants_tiles() {
             self.stage(Staging::Int8 { planes: 2 * unit_groups(dtype) })?;
             self.matvec(("matvec_batch", &format!("matvec_batch_{dtype}")), BATCHED)?;
         } else {
             self.stage(Staging::Int8 { planes: 1 })?;
             let tile = [params::TILE_ROWS, params::INT8_TILE_COLUMNS, params::INT8_TILE_THREADS];
-            self.tiles(("matmul_int8", &format!("matmul_{dtype}")), tile)?;
+            let name = if w.packed { dtype.name() } else { "unpacked" };
+            self.tiles(("matmul_int8", &format!("matmul_{name}")), tile)?;
         }
         Some(())
     }
@@ -174,11 +201,11 @@ impl<'a, 'b> Matmul<'a, 'b> {
         let whole_pieces = self.len.is_multiple_of(piece);
         let wide = self.matrices().all(|w| is_aligned(w, 16))
             && if dtype.is_fp8() { w.packed } else { whole_pieces };
-        if self.columns <= BATCH_COLUMNS && wide && whole_pieces && is_aligned(&self.products.x, 16) {
+        if !self.wants_tiles() && wide && whole_pieces && is_aligned(&self.products.x, 16) {
             return self.matvec(("matvec_batch_float", &format!("matvec_batch_{name}")), BATCHED).map(drop);
         }
         let staging = match dtype {
-            _ if !wide || self.columns <= BATCH_COLUMNS => None,
+            _ if !wide || !self.wants_tiles() => None,
             DType::F16 => Some(Staging::ScaledF16),
             DType::BF16 if capability >= 80 => Some(Staging::Bf16Pairs),
             DType::FP8 | DType::FP8_UE8M0 if capability >= 100 => Some(Staging::E4m3(ScaleFormat::Ue8m0)),
@@ -192,7 +219,7 @@ impl<'a, 'b> Matmul<'a, 'b> {
             return self.tiles(("matmul_float", &format!("matmul_{name}")), tile).map(drop);
         }
         let warning = match dtype {
-            DType::F32 if self.columns > BATCH_COLUMNS => None,
+            DType::F32 if self.wants_tiles() => None,
             DType::BF16 if wide && capability < 80 => {
                 self.if_large(w, "this card's tensor cores lack bf16; f16 or q8_0 would prefill faster")
             }
@@ -254,7 +281,10 @@ impl<'a, 'b> Matmul<'a, 'b> {
             tiles += job.rows.div_ceil(rows);
         }
         // Columns vary fastest, so the blocks that share a tile of weights run together and read it once.
-        let grid = [self.columns.div_ceil(columns as usize), tiles as usize, self.batch];
+        let grid = match self.mixture {
+            Some(mixture) => [self.group(mixture, columns as usize)?, tiles as usize, 1],
+            None => [self.columns.div_ceil(columns as usize), tiles as usize, self.batch],
+        };
         self.plan.launch(kernel, grid, [threads as usize, 1], &self.params)
     }
 }

@@ -56,7 +56,7 @@ fn pairs(part: &Product) -> usize {
 }
 
 /// The values that a lane takes from a row at a time.
-fn unit_len(w: &Operand) -> usize {
+pub(super) fn unit_len(w: &Operand) -> usize {
     match w.dtype {
         dtype if dtype.is_fp8() => 16,
         dtype if dtype.is_float() => 16 / dtype.block_bytes(),
@@ -121,7 +121,7 @@ impl Matmul<'_, '_> {
 
 /// The lanes that share a pair of rows: a whole warp, unless the rows are short, or there are rows enough to fill
 /// the card and fewer lanes would divide them more evenly.
-fn team_size(units: usize, pairs: usize, multiprocessors: usize) -> usize {
+pub(super) fn team_size(units: usize, pairs: usize, multiprocessors: usize) -> usize {
     let mut lanes = WARP;
     while lanes > 8 {
         let half = lanes / 2;
