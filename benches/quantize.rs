@@ -41,7 +41,9 @@ impl Options {
             }
         }
         if options.types.is_empty() {
-            options.types.extend(DType::ALL.iter().filter(|dtype| dtype.is_quantized()));
+            options
+                .types
+                .extend(DType::ALL.iter().filter(|dtype| dtype.is_quantized() && dtype.has_quantizer()));
         }
         Ok(options)
     }

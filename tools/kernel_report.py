@@ -36,6 +36,7 @@ WEIGHTS_PER_LOAD = {
     "q6_k": 64 / 3,
     "q2_k": 64,
     "q3_k": 64,
+    **dict.fromkeys(["iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"], 64),
 }
 INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\d\s+)?([A-Z][\w.]*)([^;]*);")
 # What name_loop in kernels/matvec.cuh leaves in the PTX.

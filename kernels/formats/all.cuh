@@ -1,6 +1,11 @@
 // The list of integer block formats, and decoding by a type that is only known at run time.
 #pragma once
 
+#include "iq2_s.cuh"
+#include "iq2_xs.cuh"
+#include "iq2_xxs.cuh"
+#include "iq3_s.cuh"
+#include "iq3_xxs.cuh"
 #include "iq4_nl.cuh"
 #include "iq4_xs.cuh"
 #include "mxfp4.cuh"
@@ -16,20 +21,25 @@
 #include "q8_0.cuh"
 
 // In the order of the table in src/dtype/types.rs. A test checks that, and the size that each header asserts.
-#define EACH_FORMAT(X) \
-    X(Q4_0, q4_0)      \
-    X(Q4_1, q4_1)      \
-    X(Q5_0, q5_0)      \
-    X(Q5_1, q5_1)      \
-    X(Q8_0, q8_0)      \
-    X(Q2_K, q2_k)      \
-    X(Q3_K, q3_k)      \
-    X(Q4_K, q4_k)      \
-    X(Q5_K, q5_k)      \
-    X(Q6_K, q6_k)      \
-    X(IQ4_NL, iq4_nl)  \
-    X(IQ4_XS, iq4_xs)  \
-    X(MXFP4, mxfp4)
+#define EACH_FORMAT(X)  \
+    X(Q4_0, q4_0)       \
+    X(Q4_1, q4_1)       \
+    X(Q5_0, q5_0)       \
+    X(Q5_1, q5_1)       \
+    X(Q8_0, q8_0)       \
+    X(Q2_K, q2_k)       \
+    X(Q3_K, q3_k)       \
+    X(Q4_K, q4_k)       \
+    X(Q5_K, q5_k)       \
+    X(Q6_K, q6_k)       \
+    X(IQ4_NL, iq4_nl)   \
+    X(IQ4_XS, iq4_xs)   \
+    X(MXFP4, mxfp4)     \
+    X(IQ2_XXS, iq2_xxs) \
+    X(IQ2_XS, iq2_xs)   \
+    X(IQ2_S, iq2_s)     \
+    X(IQ3_XXS, iq3_xxs) \
+    X(IQ3_S, iq3_s)
 
 // TYPE_Q4_0, BYTES_Q4_0 and so on.
 #define NUMBER(F, name) TYPE_##F,

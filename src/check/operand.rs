@@ -300,7 +300,7 @@ fn row_bytes(dtype: DType, len: usize) -> usize {
 
 fn encode(dtype: DType, values: &[f32], row_len: usize) -> Result<Vec<u8>> {
     let mut bytes = vec![0; values.len() / row_len * row_bytes(dtype, row_len)];
-    dtype::encode(dtype, values, row_len, None, &mut bytes)?;
+    dtype::encode_or_imitate(dtype, values, row_len, &mut bytes)?;
     Ok(bytes)
 }
 

@@ -35,8 +35,9 @@ pub fn decode(dtype: DType, bytes: &[u8], row_len: usize, out: &mut [f32]) -> Re
 /// types that block is unspecified.
 ///
 /// # Errors
-/// If `dtype` can't hold such rows, if `values` and `out` don't hold the same whole number of them,
-/// or if `importance` has the wrong length or a weight that is negative or not finite.
+/// If `dtype` [has no quantiser](DType::has_quantizer) or can't hold such rows, if `values` and `out`
+/// don't hold the same whole number of them, or if `importance` has the wrong length or a weight that
+/// is negative or not finite.
 pub fn encode(
     dtype: DType,
     values: &[f32],
@@ -44,6 +45,7 @@ pub fn encode(
     importance: Option<&[f32]>,
     out: &mut [u8],
 ) -> Result<()> {
+    dtype.check_quantizer()?;
     if same_rows((DType::F32, size_of_val(values)), (dtype, out.len()), row_len)? > 0 {
         let importance = Importance::new(importance, row_len)?;
         encode_with(Level::best(), dtype, values, row_len, &importance, 0, out);
@@ -153,7 +155,7 @@ mod tests {
         };
         let values: Vec<_> = (0..64 * row_len).map(value).collect();
         let weights: Vec<_> = (0..row_len).map(|column| noise(column).powi(2)).collect();
-        for &dtype in DType::ALL {
+        for &dtype in DType::ALL.iter().filter(|dtype| dtype.has_quantizer()) {
             for weights in [None, Some(&weights[..])] {
                 let importance = Importance::new(weights, row_len).unwrap();
                 let [portable, best] = [Level::PORTABLE, Level::best()].map(|level| {

@@ -40,6 +40,7 @@ pub fn convert(
         out.copy_from_slice(bytes);
         return Ok(());
     }
+    to.check_quantizer()?;
     let job = Conversion { level: Level::best(), from, to, row_len, importance };
     let piece = job.piece_len();
     let pieces = bytes.par_chunks(job.size(from, piece)).zip(out.par_chunks_mut(job.size(to, piece)));

@@ -3,13 +3,16 @@
 pub(crate) mod blocks;
 mod codec;
 mod convert;
+pub(crate) mod foreign;
 pub mod fp8;
 mod plain;
 mod quantize;
+mod sample;
 mod types;
 
 pub use codec::{decode, encode};
 pub use convert::convert;
+pub use sample::encode_or_imitate;
 pub(crate) use types::match_type;
 pub use types::{DType, Element};
 

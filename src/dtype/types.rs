@@ -127,6 +127,16 @@ types! {
     FP8 "fp8" None, 128 / 132, error 0.026_5, file None;
     /// As [`FP8`](Self::FP8), with each scale a power of two held in one UE8M0 byte.
     FP8_UE8M0 "fp8_ue8m0" None, 128 / 129, error 0.026_5, file None;
+    /// Eight values to an 8-bit index into a codebook, with a 4-bit scale per 32. It has no quantiser.
+    IQ2_XXS "iq2_xxs" Some(16), 256 / 66 as BlockIq2Xxs, error 0.344, file Some(19), else IQ4_NL;
+    /// Eight values to a 9-bit index into a codebook, with a 4-bit scale per 16. It has no quantiser.
+    IQ2_XS "iq2_xs" Some(17), 256 / 74 as BlockIq2Xs, error 0.301, file Some(20), else IQ4_NL;
+    /// Eight values to a 10-bit index into a codebook, with a 4-bit scale per 16. It has no quantiser.
+    IQ2_S "iq2_s" Some(22), 256 / 82 as BlockIq2S, error 0.249, file Some(28), else IQ4_NL;
+    /// Four values to an 8-bit index into a codebook, with a 4-bit scale per 32. It has no quantiser.
+    IQ3_XXS "iq3_xxs" Some(18), 256 / 98 as BlockIq3Xxs, error 0.182, file Some(23), else IQ4_NL;
+    /// Four values to a 9-bit index into a codebook, with a 4-bit scale per 32. It has no quantiser.
+    IQ3_S "iq3_s" Some(21), 256 / 110 as BlockIq3S, error 0.137, file Some(26), else IQ4_NL;
 }
 
 impl DType {
@@ -153,6 +163,22 @@ impl DType {
     /// Whether this is one of the FP8 types, whose rows may end in a partial block.
     pub const fn is_fp8(self) -> bool {
         matches!(self, Self::FP8 | Self::FP8_UE8M0)
+    }
+
+    /// Whether values can be converted to this type. The others only run as files have them.
+    pub const fn has_quantizer(self) -> bool {
+        !matches!(self, Self::IQ2_XXS | Self::IQ2_XS | Self::IQ2_S | Self::IQ3_XXS | Self::IQ3_S)
+    }
+
+    /// Fails unless values [can be converted](Self::has_quantizer) to this type.
+    pub fn check_quantizer(self) -> Result<()> {
+        if self.has_quantizer() {
+            return Ok(());
+        }
+        Err(Error::Invalid(format!(
+            "{self} has no quantiser: weights that come in it run as they are, but nothing can be converted to it; \
+             the nearest choices are q2_k, q3_k"
+        )))
     }
 
     /// The storage cost of one value, scales included.

@@ -11,7 +11,7 @@ use rayon::prelude::*;
 use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
 use super::{
-    FileTensor, Metadata, fp8, gguf, mxfp4, safetensors,
+    FileTensor, Metadata, fp8, gguf, mxfp4, nvfp4, safetensors,
     shards::{self, Index},
     sniff,
     tensor::{self, Header, Source, StoredType},
@@ -136,6 +136,12 @@ impl TensorFile {
     /// under the first name. No value changes.
     pub fn join_mxfp4_scales(&mut self) -> Result<()> {
         self.replace(mxfp4::join_all(self)?)
+    }
+
+    /// Turns each `nvfp4` weight of a GGUF file and its `.scale` into one tensor, whose [data](FileTensor::data) is
+    /// multiplied by that. Its `.input_scale` is left out.
+    pub fn join_nvfp4_scales(&mut self) -> Result<()> {
+        self.replace(nvfp4::join_all(self)?)
     }
 
     fn replace(&mut self, tensors: Vec<FileTensor>) -> Result<()> {
@@ -287,6 +293,7 @@ fn hash_tensor(tensor: &FileTensor) -> Result<u128> {
     match &tensor.source {
         Source::Scaled(scaled) => hasher.update(scaled.scales.window()?),
         Source::Mxfp4(halves) => hasher.update(halves.scales.window()?),
+        Source::Multiplied(multiplied) => hasher.update(multiplied.factors.window()?),
         Source::Absent | Source::Window(_) => {}
     }
     Ok(hasher.digest128())

@@ -16,6 +16,7 @@ pub mod limits;
 mod metadata;
 mod mxfp4;
 mod npy;
+mod nvfp4;
 mod safetensors;
 mod shards;
 mod slice_cache;

@@ -7,13 +7,15 @@ use super::{
     cursor::{Fault, INTERRUPTED, Parsed, malformed},
     fp8::Scaled,
     mxfp4::Halves,
+    nvfp4::Multiplied,
 };
-use crate::{DType, Error, MappedBytes, Result};
+use crate::{DType, Error, MappedBytes, Result, dtype::foreign::Foreign};
 
 /// A tensor's type in its file, which may be one that can only be listed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum StoredType {
     Supported(DType),
+    Converted(&'static Foreign),
     Other(String),
 }
 
@@ -21,6 +23,7 @@ impl StoredType {
     pub fn name(&self) -> &str {
         match self {
             Self::Supported(dtype) => dtype.name(),
+            Self::Converted(foreign) => foreign.name,
             Self::Other(name) => name,
         }
     }
@@ -34,6 +37,7 @@ pub(super) enum Source {
     Window(MappedBytes),
     Scaled(Arc<Scaled>),
     Mxfp4(Arc<Halves>),
+    Multiplied(Arc<Multiplied>),
 }
 
 /// A tensor in a [`TensorFile`](super::TensorFile). It keeps its bytes alive, and cloning copies none.
@@ -58,33 +62,51 @@ impl FileTensor {
         &self.shape
     }
 
-    /// The type, or an error that names it if no backend supports it.
+    /// The type of [`data`](Self::data), or an error that names the file's type if that can't be read.
     pub fn dtype(&self) -> Result<DType> {
         match &self.stored {
             StoredType::Supported(dtype) => Ok(*dtype),
+            StoredType::Converted(foreign) => Ok(foreign.target),
             StoredType::Other(_) => Err(unsupported(&self.path, [self])),
         }
     }
 
-    /// The type's lower-case name, supported or not.
+    /// Whether the file has it in a type that no backend runs, which [`data`](Self::data) converts.
+    pub fn is_converted(&self) -> bool {
+        matches!(self.stored, StoredType::Converted(_))
+    }
+
+    /// The lower-case name of its type in the file, supported or not.
     pub fn type_name(&self) -> &str {
         self.stored.name()
     }
 
-    /// The size of [`data`](Self::data).
+    /// The size of [`data`](Self::data), before any [conversion](Self::is_converted).
     pub fn byte_len(&self) -> usize {
         self.len
     }
 
-    /// The bytes, aligned for their type: a window of the file, unless that would be misaligned or
-    /// FP8 or MXFP4 codes have to be joined with their scales, when each call makes a copy.
+    /// The bytes, aligned for their type: a window of the file, unless that would be misaligned, FP8 or MXFP4
+    /// codes have to be joined with their scales or it [is converted](Self::is_converted), when each call
+    /// makes a copy.
     pub fn data(&self) -> Result<MappedBytes> {
         match &self.source {
             Source::Scaled(scaled) => return scaled.pack(self),
             Source::Mxfp4(halves) => return halves.pack(self),
-            Source::Absent | Source::Window(_) => {}
+            Source::Absent | Source::Window(_) | Source::Multiplied(_) => {}
         }
         let window = self.window()?;
+        if let StoredType::Converted(foreign) = self.stored {
+            let len =
+                byte_len(foreign.target, &self.shape).ok_or_else(|| self.error("it is impossibly large"))?;
+            return MappedBytes::filled(len, |out| match &self.source {
+                Source::Multiplied(multiplied) => multiplied.convert(out),
+                _ => {
+                    (foreign.convert)(window, out);
+                    Ok(())
+                }
+            });
+        }
         if window.as_ptr().addr().is_multiple_of(self.alignment()) {
             return Ok(window.clone());
         }
@@ -101,6 +123,7 @@ impl FileTensor {
             Source::Window(window) => Ok(window),
             Source::Scaled(scaled) => scaled.codes.window(),
             Source::Mxfp4(halves) => halves.codes.window(),
+            Source::Multiplied(multiplied) => multiplied.blocks.window(),
             Source::Absent => Err(Error::Invalid(format!(
                 "tensor {:?} has no data, because only the header of {} was read",
                 self.name,
@@ -117,7 +140,7 @@ impl FileTensor {
         match self.stored {
             StoredType::Supported(dtype) if dtype.is_quantized() => align_of::<f32>(),
             StoredType::Supported(dtype) => dtype.block_bytes(),
-            StoredType::Other(_) => 1,
+            StoredType::Converted(_) | StoredType::Other(_) => 1,
         }
     }
 }
@@ -125,6 +148,8 @@ impl FileTensor {
 /// The error for tensors whose types are not supported, grouped by type.
 pub(super) fn unsupported<'a>(path: &Path, tensors: impl IntoIterator<Item = &'a FileTensor>) -> Error {
     const SHOWN: usize = 8;
+    const AMBIGUOUS: (&str, &str) =
+        ("ggml_type_43", " (f8_e4m3 in recent ggml and other types in its forks; a file doesn't say which)");
     let mut by_type = std::collections::BTreeMap::<_, Vec<_>>::new();
     for tensor in tensors {
         by_type.entry(tensor.type_name()).or_default().push(tensor.name());
@@ -133,7 +158,8 @@ pub(super) fn unsupported<'a>(path: &Path, tensors: impl IntoIterator<Item = &'a
         let shown: Vec<_> = names.iter().take(SHOWN).map(|name| format!("{name:?}")).collect();
         let more = names.len() - shown.len();
         let rest = if more > 0 { format!(" and {more} more") } else { String::new() };
-        format!("unsupported type {dtype} in {}{rest}", shown.join(", "))
+        let remark = if *dtype == AMBIGUOUS.0 { AMBIGUOUS.1 } else { "" };
+        format!("unsupported type {dtype}{remark} in {}{rest}", shown.join(", "))
     });
     let supported: Vec<_> = DType::ALL.iter().map(|dtype| dtype.name()).collect();
     Error::Unsupported(format!(

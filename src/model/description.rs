@@ -1,7 +1,7 @@
 //! A model as its headers describe it: enough to build its graphs, with nothing loaded.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeMap, HashMap, HashSet},
     path::Path,
     sync::Arc,
 };
@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     DType, Error, Graph, NodeId, PlaceOptions, Placement, Result, TensorSpec,
-    io::{Access, Metadata, TensorFile},
+    io::{Access, FileTensor, Metadata, TensorFile},
 };
 
 /// What a pass over some tokens gives back.
@@ -74,6 +74,7 @@ impl Model {
         let wanted = || checkpoint.weights.iter().filter(|weight| !architecture.skips(weight.name()));
         let in_file: HashSet<_> = wanted().map(Weight::name_in_file).collect();
         checkpoint.file.check_types(|name| in_file.contains(name))?;
+        warn_of_conversions(checkpoint.file.tensors());
 
         let duty = Duty::Alone;
         let weights = weights_of(Parts {
@@ -252,4 +253,19 @@ fn refuse_unused(checkpoint: &Checkpoint, mut names: Vec<&str>) -> Result<()> {
         checkpoint.architecture,
         names.len()
     )))
+}
+
+fn warn_of_conversions(tensors: &[FileTensor]) {
+    let mut counts = BTreeMap::<_, usize>::new();
+    for tensor in tensors.iter().filter(|tensor| tensor.is_converted()) {
+        *counts.entry((tensor.type_name(), tensor.dtype().map_or("", DType::name))).or_default() += 1;
+    }
+    if !counts.is_empty() {
+        let list: Vec<_> =
+            counts.iter().map(|((from, to), count)| format!("{count} of {from} to {to}")).collect();
+        tracing::warn!(
+            "some tensors have types that don't run as they are, so loading converts them, which changes their size: {}",
+            list.join(", ")
+        );
+    }
 }

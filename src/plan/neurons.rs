@@ -77,10 +77,12 @@ fn trace(graph: &Graph, readers: &[usize], down: NodeId, x: NodeId) -> Option<Ne
 
 impl NeuronGroup {
     /// Whether the order matters once `down` is placed like this: it is cut by columns, into unequal types.
+    /// A slice of a type with no quantiser must keep its blocks, so it rules out any other order.
     pub fn is_mixed(down: &TensorSpec) -> bool {
         let Some(BufferType::Split(split)) = &down.buffer else { return false };
         split.axis() == SplitAxis::Columns
             && split.sections() == 1
+            && split.slices().iter().all(|slice| slice.dtype.has_quantizer())
             && split.slices().windows(2).any(|pair| pair[0].dtype != pair[1].dtype)
     }
 

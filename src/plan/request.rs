@@ -155,6 +155,7 @@ impl PlanOptions {
         if let Some(dtype) = self.allowed_types.iter().find(|dtype| dtype.is_integer()) {
             return invalid(format!("{dtype} can't hold weights, so it can't be an allowed type"));
         }
+        self.allowed_types.iter().try_for_each(|dtype| dtype.check_quantizer())?;
         match self.target_tps {
             Some(target) if !(target.is_finite() && target > 0.0) => {
                 invalid(format!("the target is {target} tokens per second; it must be a number above 0"))

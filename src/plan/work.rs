@@ -196,6 +196,8 @@ const ISSUE_RATE: f64 = 0.5 * 128.0 * 1.7e9;
 fn instructions(dtype: DType, tokens: usize) -> f64 {
     let (first, added) = match dtype {
         DType::IQ4_NL | DType::IQ4_XS | DType::MXFP4 => (3.1, 0.45),
+        DType::IQ3_XXS | DType::IQ3_S => (3.7, 0.45),
+        DType::IQ2_XXS | DType::IQ2_XS | DType::IQ2_S => (2.5, 0.5),
         DType::Q2_K | DType::Q3_K => (1.95, 0.6),
         _ if dtype.is_fp8() => (7.4, 1.3),
         _ if dtype.is_float() => (2.8, 1.4),

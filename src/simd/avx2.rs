@@ -174,11 +174,7 @@ impl<M: Multiplier> Blocks for Ymm<M> {
             _mm256_and_si256(shifted, _mm256_set1_epi8(15))
         }
         fn load_fifth_bits(from: *const u8) -> __m256i {
-            const ONES: i64 = 0x0101_0101_0101_0101;
-            let word = _mm256_set1_epi32(from.cast::<i32>().read_unaligned());
-            let bytes = _mm256_shuffle_epi8(word, _mm256_setr_epi64x(0, ONES, 2 * ONES, 3 * ONES));
-            let bits = _mm256_set1_epi64x(0x8040_2010_0804_0201_u64 as i64);
-            _mm256_and_si256(_mm256_cmpeq_epi8(_mm256_and_si256(bytes, bits), bits), _mm256_set1_epi8(16))
+            _mm256_and_si256(byte_masks(from.cast::<u32>().read_unaligned()), _mm256_set1_epi8(16))
         }
         fn field(a: __m256i, from: usize, width: usize, to: usize) -> __m256i {
             let distance = _mm_cvtsi32_si128(from.abs_diff(to) as i32);
@@ -189,6 +185,11 @@ impl<M: Multiplier> Blocks for Ymm<M> {
         fn flip_sign_bits(a: __m256i) -> __m256i { _mm256_xor_si256(a, _mm256_set1_epi8(i8::MIN)) }
         fn look_up(table: &[i8; 16], indices: __m256i) -> __m256i {
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), indices)
+        }
+        fn read_signed(at: *const u8, read: impl Fn(*const u8) -> ([u8; 32], u32)) -> __m256i {
+            let (magnitudes, signs) = read(at);
+            let negative = byte_masks(signs);
+            _mm256_sub_epi8(_mm256_xor_si256(bytemuck::cast(magnitudes), negative), negative)
         }
 
         fn read_i8(at: *const u8, read: impl Fn(*const u8) -> u64) -> __m256 {
@@ -221,10 +222,16 @@ impl<M: Multiplier> Blocks for Ymm<M> {
         fn dot(codes: __m256i, activations: __m256i) -> __m256 {
             Self::byte_sums(M::dot_bytes(_mm256_setzero_si256(), codes, activations))
         }
-        fn dot_widened(codes: __m256i, activations: [__m256i; 2]) -> __m256 {
+        fn dot_widened(codes: __m256i, activations: [__m256i; 2], in_halves: bool) -> __m256 {
             let [first, second] = widen(codes);
-            let sums = _mm256_madd_epi16(first, activations[0]);
-            _mm256_cvtepi32_ps(_mm256_add_epi32(sums, _mm256_madd_epi16(second, activations[1])))
+            let (first, second) = (_mm256_madd_epi16(first, activations[0]), _mm256_madd_epi16(second, activations[1]));
+            _mm256_cvtepi32_ps(match in_halves {
+                true => _mm256_add_epi32(
+                    _mm256_blend_epi32::<0xf0>(first, second),
+                    _mm256_permute2x128_si256::<0x21>(first, second),
+                ),
+                false => _mm256_add_epi32(first, second),
+            })
         }
 
         fn interleave(codes: [__m256i; 4]) -> [__m256i; 4] { bytemuck::cast(transpose_squares(bytemuck::cast(codes))) }
@@ -293,6 +300,13 @@ pub(super) unsafe fn gather_shorts(from: *const u8, stride: usize) -> __m128i {
 }
 
 intrinsics! {
+    // All ones in each byte whose bit is set.
+    fn byte_masks(word: u32) -> __m256i {
+        const ONES: i64 = 0x0101_0101_0101_0101;
+        let bytes = _mm256_shuffle_epi8(_mm256_set1_epi32(word as i32), _mm256_setr_epi64x(0, ONES, 2 * ONES, 3 * ONES));
+        let bits = _mm256_set1_epi64x(0x8040_2010_0804_0201_u64 as i64);
+        _mm256_cmpeq_epi8(_mm256_and_si256(bytes, bits), bits)
+    }
     fn widen(bytes: __m256i) -> [__m256i; 2] {
         let (first, second) = (_mm256_castsi256_si128(bytes), _mm256_extracti128_si256::<1>(bytes));
         [_mm256_cvtepi8_epi16(first), _mm256_cvtepi8_epi16(second)]

@@ -118,6 +118,11 @@ impl Blocks for Avx512 {
         fn look_up(table: &[i8; 16], indices: __m512i) -> __m512i {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), indices)
         }
+        fn read_signed(at: Two, read: impl Fn(*const u8) -> ([u8; 32], u32)) -> __m512i {
+            let (first, second) = (read(at.0), read(at.1));
+            let (magnitudes, signs) = (bytemuck::cast([first.0, second.0]), u64::from(first.1) | u64::from(second.1) << 32);
+            _mm512_mask_sub_epi8(magnitudes, signs, _mm512_setzero_si512(), magnitudes)
+        }
 
         fn read_i8(at: Two, read: impl Fn(*const u8) -> u64) -> __m512 {
             _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_set_epi64x(read(at.1) as i64, read(at.0) as i64)))

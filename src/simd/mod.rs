@@ -200,6 +200,8 @@ pub(crate) trait Blocks: Floats {
     unsafe fn or(a: Self::B, b: Self::B) -> Self::B;
     unsafe fn flip_sign_bits(a: Self::B) -> Self::B;
     unsafe fn look_up(table: &[i8; 16], indices: Self::B) -> Self::B;
+    /// The 32 magnitudes that `read` finds in each row, negated where it finds their bit set.
+    unsafe fn read_signed(at: Self::At, read: impl Fn(*const u8) -> ([u8; 32], u32)) -> Self::B;
 
     /// The eight signed bytes, lowest first, that `read` finds in each row.
     unsafe fn read_i8(at: Self::At, read: impl Fn(*const u8) -> u64) -> Self::F;
@@ -223,8 +225,9 @@ pub(crate) trait Blocks: Floats {
     /// The products with 32 `i8`, summed by fours. Codes are unsigned with [`BIASES`](Self::BIASES), from 0 to
     /// 127 with [`WIDENS`](Self::WIDENS), and otherwise signed.
     unsafe fn dot(codes: Self::B, activations: Self::B) -> Self::F;
-    /// Partial sums of the products of signed codes with 32 `i16`.
-    unsafe fn dot_widened(_codes: Self::B, _activations: [Self::B; 2]) -> Self::F {
+    /// Partial sums of the products of signed codes with 32 `i16`. With `in_halves`, the first four lanes have those
+    /// of the first 16 codes.
+    unsafe fn dot_widened(_codes: Self::B, _activations: [Self::B; 2], _in_halves: bool) -> Self::F {
         unreachable!("{NEVER_WIDENS}")
     }
 

@@ -87,6 +87,13 @@ impl Blocks for Neon {
         fn or(a: B, b: B) -> B { both!(vorrq_u8(a, b)) }
         fn flip_sign_bits(a: B) -> B { both!(veorq_u8(a, [vdupq_n_u8(128); 2])) }
         fn look_up(table: &[i8; 16], indices: B) -> B { both!(vqtbl1q_u8([vld1q_u8(table.as_ptr().cast()); 2], indices)) }
+        fn read_signed(at: *const u8, read: impl Fn(*const u8) -> ([u8; 32], u32)) -> B {
+            let (magnitudes, signs) = read(at);
+            let set = Self::load_fifth_bits(signs.to_le_bytes().as_ptr());
+            let (magnitudes, negative) = (Self::load_bytes(magnitudes.as_ptr()), both!(vtstq_u8(set, set)));
+            let flipped = both!(veorq_u8(magnitudes, negative));
+            both!(vsubq_u8(flipped, negative))
+        }
 
         fn read_i8(at: *const u8, read: impl Fn(*const u8) -> u64) -> F {
             let shorts = vmovl_s8(vcreate_s8(read(at)));

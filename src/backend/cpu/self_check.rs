@@ -40,7 +40,7 @@ fn multiplies(kernels: &dyn Kernels, dtype: DType) -> bool {
     let len = SPAN + dtype.block_len().max(96).next_multiple_of(dtype.block_len());
     let (lanes, row_bytes) = (kernels.tile_tokens(), dtype.row_bytes(len).expect("whole blocks"));
     let mut bytes = vec![0; TILE_ROWS * row_bytes];
-    dtype::encode(dtype, &numbers(TILE_ROWS * len, 1), len, None, &mut bytes).expect("whole rows");
+    dtype::encode_or_imitate(dtype, &numbers(TILE_ROWS * len, 1), len, &mut bytes).expect("whole rows");
     let rows = Rows::new(dtype, &bytes, len, row_bytes, TILE_ROWS);
     let mut decoded = vec![0.0; TILE_ROWS * len];
     kernels::portable().widen(rows, 0..len, &mut decoded, len);

@@ -317,3 +317,104 @@ impl Packed for BlockQ6K {
         Self { d, ..Self::new(0.0, scales, &cast(sixteens)) }
     }
 }
+
+/// Four runs of `bits` signs, which start `stride` bits apart, in the word that `codebook.cuh` describes.
+fn pack_signs(runs: u64, bits: usize, stride: usize) -> u32 {
+    let spread = |k: usize| {
+        let run = (runs >> (k * stride)) as u32 & ((1 << bits) - 1);
+        let fours = (run | run << 12) & 0x000f_000f;
+        let twos = (fours | fours << 6) & 0x0303_0303;
+        ((twos | twos << 3) & 0x1111_1111) << k
+    };
+    (0..4).map(spread).sum()
+}
+
+fn unpack_signs(signs: u32, bits: usize, stride: usize) -> u64 {
+    (0..4 * bits).map(|bit| u64::from(signs >> bit & 1) << (bit % 4 * stride + bit / 4)).sum()
+}
+
+/// Packs a word that begins with four runs of `bits` signs, and keeps the bits that follow them.
+fn signs_by_nibble(word: [u8; 4], bits: usize) -> [u8; 4] {
+    let word = u32::from_le_bytes(word);
+    (pack_signs(word.into(), bits, bits) | word & u32::MAX.unbounded_shl(4 * bits as u32)).to_le_bytes()
+}
+
+fn signs_in_order(word: [u8; 4], bits: usize) -> [u8; 4] {
+    let word = u32::from_le_bytes(word);
+    (unpack_signs(word, bits, bits) as u32 | word & u32::MAX.unbounded_shl(4 * bits as u32)).to_le_bytes()
+}
+
+impl Packed for BlockIq2Xxs {
+    fn pack(&self, planes: Planes<&mut [u8]>) {
+        planes.put(self.qs.map(|[indices, signs]| [indices, signs_by_nibble(signs, 7)])).put(self.d);
+    }
+
+    fn unpack(planes: &mut Planes<&[u8]>) -> Self {
+        let groups: [[[u8; 4]; 2]; 8] = planes.take();
+        Self { qs: groups.map(|[indices, signs]| [indices, signs_in_order(signs, 7)]), d: planes.take() }
+    }
+}
+
+impl Packed for BlockIq2Xs {
+    fn pack(&self, planes: Planes<&mut [u8]>) {
+        let group = |pairs: [[u8; 2]; 4]| {
+            let runs = u64::from_le_bytes(cast(pairs));
+            let signs = pack_signs(runs >> 9, 7, 16) | pack_signs(runs >> 8, 1, 16) << 28;
+            [pairs.map(|[low, _]| low), signs.to_le_bytes()]
+        };
+        planes.put(self.qs.map(group)).put(self.scales).put(self.d);
+    }
+
+    fn unpack(planes: &mut Planes<&[u8]>) -> Self {
+        let group = |[low, signs]: [[u8; 4]; 2]| {
+            let signs = u32::from_le_bytes(signs);
+            let high = (unpack_signs(signs, 7, 8) << 1 | unpack_signs(signs >> 28, 1, 8)).to_le_bytes();
+            from_fn(|k| [low[k], high[k]])
+        };
+        Self { qs: planes.take::<[_; 8]>().map(group), scales: planes.take(), d: planes.take() }
+    }
+}
+
+impl Packed for BlockIq2S {
+    fn pack(&self, planes: Planes<&mut [u8]>) {
+        planes
+            .put::<[_; 8]>(from_fn(|g| [self.qs[g], signs_by_nibble(self.signs[g], 8)]))
+            .put::<[_; 8]>(from_fn(|g| [self.qh[g], self.scales[g]]))
+            .put(self.d);
+    }
+
+    fn unpack(planes: &mut Planes<&[u8]>) -> Self {
+        let (words, bytes): ([[[u8; 4]; 2]; 8], [[u8; 2]; 8]) = (planes.take(), planes.take());
+        let (qs, signs) = (words.map(|[low, _]| low), words.map(|[_, signs]| signs_in_order(signs, 8)));
+        Self {
+            qs,
+            signs,
+            qh: bytes.map(|[high, _]| high),
+            scales: bytes.map(|[_, both]| both),
+            d: planes.take(),
+        }
+    }
+}
+
+impl Packed for BlockIq3Xxs {
+    fn pack(&self, planes: Planes<&mut [u8]>) {
+        planes.put(self.qs).put(self.signs.map(|signs| signs_by_nibble(signs, 7))).put(self.d);
+    }
+
+    fn unpack(planes: &mut Planes<&[u8]>) -> Self {
+        let (qs, signs) = (planes.take(), planes.take::<[_; 8]>().map(|signs| signs_in_order(signs, 7)));
+        Self { qs, signs, d: planes.take() }
+    }
+}
+
+impl Packed for BlockIq3S {
+    fn pack(&self, planes: Planes<&mut [u8]>) {
+        let signs = self.signs.map(|signs| signs_by_nibble(signs, 8));
+        planes.put(self.qs).put(signs).put(self.qh).put(self.d).put(self.scales);
+    }
+
+    fn unpack(planes: &mut Planes<&[u8]>) -> Self {
+        let (qs, signs) = (planes.take(), planes.take::<[_; 8]>().map(|signs| signs_in_order(signs, 8)));
+        Self { qs, signs, qh: planes.take(), d: planes.take(), scales: planes.take() }
+    }
+}

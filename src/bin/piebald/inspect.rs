@@ -93,6 +93,7 @@ fn as_text(file: &TensorFile) -> String {
     lines.push("\nby type".into());
     for (name, tensors) in &by_type {
         let remark = match (*name, tensors[0].dtype()) {
+            (_, Ok(dtype)) if tensors[0].is_converted() => &format!("  (loaded as {dtype})"),
             (_, Ok(_)) => "",
             ("f8_e4m3" | "f8_e8m0", _) => "  (loaded with a checkpoint's config.json)",
             _ => "  (not supported as weights)",

@@ -29,7 +29,7 @@ pub struct Args {
     #[arg(long, visible_alias = "devices", value_name = "DEVICE")]
     device: Option<String>,
     /// The types of the weights
-    #[arg(long, value_name = "TYPE,...", value_delimiter = ',', value_parser = values::weight_type)]
+    #[arg(long, value_name = "TYPE,...", value_delimiter = ',', value_parser = values::matrix_type)]
     #[arg(default_value = "q4_0,q8_0,q4_k,q5_k,q6_k,f16,fp8")]
     types: Vec<DType>,
     /// The matrices, each as its row length by its rows
@@ -116,7 +116,7 @@ impl Matrices {
         let tensors = context.allocate(&specs)?;
 
         let mut distinct = vec![0; row_bytes * rows.min(DISTINCT_ROWS)];
-        dtype::encode(dtype, &noise(len * rows.min(DISTINCT_ROWS))?, len, None, &mut distinct)?;
+        dtype::encode_or_imitate(dtype, &noise(len * rows.min(DISTINCT_ROWS))?, len, &mut distinct)?;
         let mut bytes = with_room(bytes_each)?;
         distinct.chunks(row_bytes).cycle().take(rows).for_each(|row| bytes.extend_from_slice(row));
         tensors.iter().try_for_each(|tensor| tensor.write(dtype, &bytes))?;

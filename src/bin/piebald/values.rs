@@ -73,10 +73,19 @@ pub fn mebibytes(text: &str) -> Result<u64, String> {
     Ok(u64::from(count) << 20)
 }
 
+fn real_types() -> impl Iterator<Item = DType> {
+    DType::ALL.iter().copied().filter(|dtype| !dtype.is_integer())
+}
+
+/// A type that weights can have.
+pub fn matrix_type(text: &str) -> Result<DType, String> {
+    type_among(text, &real_types().collect::<Vec<_>>())
+}
+
 /// A type that weights can be converted to.
 pub fn weight_type(text: &str) -> Result<DType, String> {
-    let choices: Vec<_> = DType::ALL.iter().copied().filter(|dtype| !dtype.is_integer()).collect();
-    type_among(text, &choices)
+    text.parse().map_or(Ok(()), DType::check_quantizer).map_err(|error| error.to_string())?;
+    type_among(text, &real_types().filter(|dtype| dtype.has_quantizer()).collect::<Vec<_>>())
 }
 
 /// A [`weight_type`], or `default` for no conversion.

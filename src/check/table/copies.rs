@@ -63,7 +63,7 @@ pub(super) fn set_rows(table: &mut Table) {
             graph.set_rows(nodes[0], nodes[1], nodes[2])
         });
     };
-    for dtype in real_types() {
+    for dtype in real_types().filter(|dtype| dtype.has_quantizer()) {
         let len = fitted(dtype, 37);
         add(source(dtype, [len, 11]), floats([len, 3]), indices(DType::I32, [3], 11));
     }
@@ -172,7 +172,9 @@ pub(super) fn copy(table: &mut Table) {
         cast(source(dtype, shape).strides(Strides::Misaligned), DType::F32);
         cast(source(dtype, shape), DType::F16);
         cast(source(dtype, shape).strides(Strides::Permuted), dtype);
-        cast(floats(shape), dtype);
+        if dtype.has_quantizer() {
+            cast(floats(shape), dtype);
+        }
     }
     // Past the range of `f16` at both ends.
     let extreme = Values::Pattern("extreme", |normal, column, _| normal * [1e-7, 1e-4, 1.0, 1e5][column % 4]);

@@ -199,12 +199,13 @@ fn fitted(dtype: DType, len: usize) -> usize {
 }
 
 /// Every ordered pair of types on two devices. Then on three, with the third type chosen so that every pair
-/// meets on every two of the devices.
+/// meets on every two of the devices. A type with no quantiser meets only itself and its fallback, as in a model.
 fn slice_types() -> Vec<Vec<DType>> {
-    let types: Vec<_> = real_types().collect();
+    let (types, kept): (Vec<_>, Vec<_>) = real_types().partition(|dtype| dtype.has_quantizer());
+    let kept = kept.into_iter().flat_map(|dtype| [vec![dtype; 2], vec![dtype.fitting(32), dtype]]);
     let pairs = || (0..types.len()).flat_map(|a| (0..types.len()).map(move |b| (a, b)));
     let triples = pairs().map(|(a, b)| vec![types[a], types[b], types[(a + b + 1) % types.len()]]);
-    pairs().map(|(a, b)| vec![types[a], types[b]]).chain(triples).collect()
+    pairs().map(|(a, b)| vec![types[a], types[b]]).chain(triples).chain(kept).collect()
 }
 
 /// For ops that gather their split sources, to which the pairing of types makes no difference.

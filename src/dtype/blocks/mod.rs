@@ -1,16 +1,16 @@
-//! Each of ggml's block formats: its byte layout, its decoder, and the search that quantises it.
+//! Each of ggml's block formats: its byte layout, its decoder, and the search that quantises it, if any.
 //!
 //! Field names are ggml's. Every block has alignment 1, so any bytes may be viewed as blocks.
 
 use bytemuck::{Pod, Zeroable};
 use half::f16;
 
-pub(crate) use self::{k_quants::*, small::*, tables::*};
+pub(crate) use self::{codebooks::*, k_quants::*, small::*, tables::*};
 use super::{DType, quantize::*};
 use crate::simd::{LANES, Lanes};
 
 /// The greatest scale that an `f16` holds.
-const HALF_MAX: f32 = f16::MAX.to_f32_const();
+pub(super) const HALF_MAX: f32 = f16::MAX.to_f32_const();
 
 /// A little-endian `f16` at any address.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -62,6 +62,7 @@ macro_rules! block {
     };
 }
 
+mod codebooks;
 mod k_quants;
 mod small;
 mod tables;

@@ -37,6 +37,7 @@ impl Checkpoint {
     pub fn open(path: &Path, access: Access) -> Result<Self> {
         let mut file = TensorFile::open(path, access)?;
         let (huggingface, weights) = if file.format() == Format::Gguf {
+            file.join_nvfp4_scales()?;
             (None, file.tensors().iter().map(|tensor| Weight::stored(tensor.name(), tensor)).collect())
         } else {
             let folder = if path.is_dir() { path } else { path.parent().unwrap_or(path) };

@@ -202,12 +202,18 @@ fn is_storable(dtype: &DType) -> bool {
 }
 
 fn storable_names() -> String {
-    DType::ALL.iter().copied().filter(is_storable).map(DType::name).collect::<Vec<_>>().join(", ")
+    DType::ALL
+        .iter()
+        .copied()
+        .filter(|dtype| is_storable(dtype) && dtype.has_quantizer())
+        .map(DType::name)
+        .collect::<Vec<_>>()
+        .join(", ")
 }
 
 pub(super) fn check_storable(dtype: DType) -> Result<()> {
     if is_storable(&dtype) {
-        return Ok(());
+        return dtype.check_quantizer();
     }
     Err(Error::Invalid(format!(
         "a GGUF file can't hold weights of {dtype}; the types are {}",

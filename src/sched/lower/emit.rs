@@ -223,6 +223,12 @@ impl<'a> Emitter<'a> {
         }
 
         let task = Task { kernel: Kernel::Op(op), sources: operands, outputs };
+        if op != Op::Copy || task.sources[0].packed || task.sources[0].dtype != results[0].dtype {
+            results[0]
+                .dtype
+                .check_quantizer()
+                .map_err(|error| Error::Invalid(format!("{}: {error}", self.label())))?;
+        }
         if self.machine.target(device).supports(&task) {
             self.push(device, Action::Compute(task));
             return Ok(());

@@ -205,6 +205,12 @@ impl<'a> Placer<'a> {
         let slices = ranges.enumerate().filter(|(_, range)| !range.is_empty()).map(|(at, range)| {
             let row_len =
                 if axis == SplitAxis::Columns { range.len() * sections } else { self.specs[tensor].shape[0] };
+            // Blocks that can't be made anew must be the source's own, so a cut through one rules the type out.
+            let wanted = self.wanted_type(tensor, self.listed(at));
+            let cuts_a_block = |&len: &usize| axis == SplitAxis::Columns && wanted.row_bytes(len).is_none();
+            let runs = [range.len(), range.start, self.specs[tensor].shape[0] / sections];
+            let row_len =
+                runs.into_iter().find(cuts_a_block).filter(|_| !wanted.has_quantizer()).unwrap_or(row_len);
             Slice::new(self.device(at), range, self.stored_type(tensor, self.listed(at), row_len))
         });
         slices.collect()

@@ -122,9 +122,13 @@ impl PlaceOptions {
             ));
         }
         let mut types = self.slice_types.iter().chain([&self.quant, &self.output_type]).flatten();
+        types.clone().try_for_each(|dtype| dtype.check_quantizer())?;
         if let Some(dtype) = types.find(|dtype| dtype.is_integer()) {
-            let valid: Vec<_> =
-                DType::ALL.iter().filter(|dtype| !dtype.is_integer()).map(|dtype| dtype.name()).collect();
+            let valid: Vec<_> = DType::ALL
+                .iter()
+                .filter(|dtype| !dtype.is_integer() && dtype.has_quantizer())
+                .map(|dtype| dtype.name())
+                .collect();
             return invalid(format!("{dtype} can't hold weights; the choices are {}", valid.join(", ")));
         }
         Ok(())

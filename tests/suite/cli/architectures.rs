@@ -84,7 +84,7 @@ fn every_preset_of_supported_types_agrees_with_llama_cpp() {
     let (source, tokens) = (tiny.write(&folder), tiny.tokens(32));
     let mut types = BTreeSet::new();
     let presets = "F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q2_K_S Q3_K_S Q3_K_M Q3_K_L Q4_K_S Q4_K_M Q5_K_S Q5_K_M Q6_K \
-        IQ4_NL IQ4_XS MXFP4_MOE";
+        IQ4_NL IQ4_XS IQ3_M MXFP4_MOE";
     for preset in presets.split(' ') {
         let model = llama_cpp::quantize(&source, preset);
         let file = TensorFile::open(&model, Access::HeadersOnly).unwrap();
@@ -93,10 +93,7 @@ fn every_preset_of_supported_types_agrees_with_llama_cpp() {
         println!("{preset}: KL {kl:.6}");
         assert!(kl < 0.01, "{preset} has a KL divergence of {kl} from llama.cpp");
     }
-    assert_eq!(types.len(), 15, "{types:?}");
-
-    let unsupported = llama_cpp::quantize(&source, "TQ2_0");
-    piebald("logits --tokens 1").model(unsupported).refuses(&["tq2_0", "blk.0."]);
+    assert_eq!(types.len(), 16, "{types:?}");
 
     // No preset gives a dense model this type.
     let model = Tiny { dtype: DType::MXFP4, ..tiny }.write(&folder);

@@ -25,10 +25,10 @@ fn json_holds_every_value_and_tensor() {
 }
 
 #[test]
-fn unsupported_types_are_listed_as_such() {
+fn converted_types_are_listed_as_such() {
     let text = piebald("inspect").model(fixture("types.gguf")).succeeds().stdout;
     let summary = |name: &str| text.lines().rfind(|line| line.trim_start().starts_with(name)).unwrap();
-    assert!(summary("iq2_xxs ").ends_with("2.06 bits each  (not supported as weights)"), "{text}");
+    assert!(summary("tq2_0 ").ends_with("2.06 bits each  (loaded as q2_k)"), "{text}");
     assert!(summary("q4_k ").ends_with("4.50 bits each"), "{text}");
 }
 

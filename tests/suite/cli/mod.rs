@@ -15,3 +15,4 @@ mod run;
 mod slice_cache;
 mod splits;
 mod state;
+mod weight_types;

@@ -91,7 +91,7 @@ impl Case {
 
 fn encoded(dtype: DType, values: &[f32], row_len: usize) -> Vec<u8> {
     let mut bytes = vec![0; values.len() / row_len * dtype.row_bytes(row_len).unwrap()];
-    dtype::encode(dtype, values, row_len, None, &mut bytes).unwrap();
+    dtype::encode_or_imitate(dtype, values, row_len, &mut bytes).unwrap();
     bytes
 }
 

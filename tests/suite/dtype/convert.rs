@@ -23,9 +23,14 @@ fn every_pair_equals_decoding_then_encoding_on_any_number_of_threads() {
     let importance: Vec<_> = values[..row_len].iter().map(|value| value * value).collect();
     let pools = [1, 3].map(|threads| rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap());
     for &from in DType::ALL {
-        let bytes = encoded(from, &values, row_len, None);
+        let mut bytes = vec![0; rows * from.row_bytes(row_len).unwrap()];
+        encode_or_imitate(from, &values, row_len, &mut bytes).unwrap();
         let source = decoded(from, &bytes, row_len);
         for &to in DType::ALL {
+            if from != to && !to.has_quantizer() {
+                assert_refused(converted(from, &bytes, to, row_len, None), "has no quantiser");
+                continue;
+            }
             let expected =
                 if from == to { &bytes } else { &encoded(to, &source, row_len, Some(&importance)) };
             for pool in &pools {

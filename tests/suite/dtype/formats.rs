@@ -4,7 +4,7 @@ use super::*;
 
 #[test]
 fn decoders_match_gguf_and_numpy_to_the_bit_at_any_alignment() {
-    for dtype in ggml_block_types().chain([DType::F16, DType::BF16]) {
+    for dtype in ggml_block_types().chain(i_quants()).chain([DType::F16, DType::BF16]) {
         let expected = floats(&format!("{dtype}.values"));
         for padding in 0..4 {
             let bytes = [&vec![0; padding], fixture(&format!("{dtype}.bytes"))].concat();
@@ -54,7 +54,7 @@ fn values_that_are_not_finite_spoil_no_other_block() {
 
 #[test]
 fn empty_matrices_are_fine() {
-    for &dtype in DType::ALL {
+    for &dtype in DType::ALL.iter().filter(|dtype| dtype.has_quantizer()) {
         for row_len in [0, 256] {
             encode(dtype, &[], row_len, None, &mut []).unwrap();
             decode(dtype, &[], row_len, &mut []).unwrap();
@@ -77,4 +77,18 @@ fn wrong_sizes_and_weights_are_named() {
     assert_refused(decode(DType::Q8_0, &[0; 68], 32, &mut [0.0; 32]), "has 2 rows of 32 values, but");
     assert_refused(decode(DType::F16, &[0; 2], 0, &mut []), "2 bytes aren't whole rows of 0");
     assert_refused(decode(DType::FP8, &[], usize::MAX, &mut []), "too long");
+}
+
+#[test]
+fn a_type_without_a_quantiser_is_only_imitated() {
+    let values: Vec<_> = gaussian(512).iter().enumerate().map(|(at, x)| x * [0.02, 7.0][at / 256]).collect();
+    for dtype in i_quants() {
+        let mut bytes = vec![0; 2 * dtype.block_bytes()];
+        assert_refused(encode(dtype, &values, 512, None, &mut bytes), &format!("{dtype} has no quantiser"));
+        encode_or_imitate(dtype, &values, 512, &mut bytes).unwrap();
+        for (found, values) in decoded(dtype, &bytes, 512).chunks(256).zip(values.chunks(256)) {
+            let ratio = rms_error(found, &[0.0; 256], None) / rms_error(values, &[0.0; 256], None);
+            assert!((ratio - 1.0).abs() < 0.01, "{dtype}: {ratio}");
+        }
+    }
 }

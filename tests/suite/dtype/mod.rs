@@ -1,13 +1,14 @@
 //! Decoders, quantisers and conversion, against the fixtures of tools/fixtures/dtype.py.
 
 mod convert;
+mod foreign;
 mod formats;
 mod fp8;
 mod quality;
 
 use piebald::{
     DType,
-    dtype::{decode, encode},
+    dtype::{decode, encode, encode_or_imitate},
 };
 use safetensors::SafeTensors;
 
@@ -25,7 +26,11 @@ fn bits(values: &[f32]) -> Vec<u32> {
 }
 
 fn quantized_types() -> impl Iterator<Item = DType> {
-    DType::ALL.iter().copied().filter(|dtype| dtype.is_quantized())
+    DType::ALL.iter().copied().filter(|dtype| dtype.is_quantized() && dtype.has_quantizer())
+}
+
+fn i_quants() -> impl Iterator<Item = DType> {
+    DType::ALL.iter().copied().filter(|dtype| !dtype.has_quantizer())
 }
 
 fn ggml_block_types() -> impl Iterator<Item = DType> {

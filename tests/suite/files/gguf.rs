@@ -140,17 +140,32 @@ fn every_ggml_type_is_known_by_name_and_size() {
     for tensor in file.tensors() {
         assert_eq!(tensor.type_name(), tensor.name());
         assert_eq!(tensor.byte_len(), file.metadata().required::<usize>(tensor.name()).unwrap());
-        assert_eq!(tensor.dtype().ok(), tensor.name().parse().ok());
+        assert_eq!(tensor.dtype().ok().filter(|_| !tensor.is_converted()), tensor.name().parse().ok());
     }
-    file.check_types(|name| name.parse::<DType>().is_ok()).unwrap();
-    let refusal = file.check_types(|name| name.starts_with("iq"));
-    assert_refused(
-        refusal,
-        &["type iq2_xxs in \"iq2_xxs\"", "type iq1_m in \"iq1_m\"", "supported types are f32"],
-    );
+    file.check_types(|_| true).unwrap();
 
-    let future = Scratch::new().open(Raw::new(1, 0).tensor("new", &[7], 140, 0).data(32, &[0; 9]).0).unwrap();
-    assert_refused(future.check_types(|_| true), &["ggml_type_140 in \"new\""]);
+    for (id, words) in
+        [(31, "q4_0_4_4 in \"w\""), (43, "ggml_type_43 (f8_e4m3"), (140, "ggml_type_140 in \"w\"")]
+    {
+        let file =
+            Scratch::new().open(Raw::new(1, 0).tensor("w", &[32], id, 0).data(32, &[0; 18]).0).unwrap();
+        file.check_types(|_| false).unwrap();
+        assert_refused(file.check_types(|_| true), &[words, "supported types are f32"]);
+    }
+}
+
+#[test]
+fn factors_that_do_not_suit_an_nvfp4_weight_are_refused() {
+    let joined = |count: u64, factor: f32| {
+        let raw = Raw::new(2, 0).tensor("w.weight", &[64, 1, 2], 40, 0).tensor("w.scale", &[count], 0, 96);
+        let mut file =
+            Scratch::new().open(raw.data(32, &[0; 96]).bytes(&factor.to_le_bytes().repeat(3)).0)?;
+        file.join_nvfp4_scales()?;
+        file.tensor("w.weight")?.data().map(drop)
+    };
+    joined(1, 2.0).unwrap();
+    assert_refused(joined(3, 2.0), &["w.scale", "each of 2 matrices"]);
+    assert_refused(joined(2, f32::NAN), &["w.scale", "NaN"]);
 }
 
 #[test]

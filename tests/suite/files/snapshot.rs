@@ -61,7 +61,11 @@ fn floats(tensors: &TensorSet, name: &str) -> Vec<f32> {
 #[test]
 fn every_type_and_buffer_type_comes_back_byte_for_byte() {
     use SplitAxis::{Columns, Rows};
-    let mut specs: Vec<_> = DType::ALL.iter().map(|&dtype| state(dtype.name(), dtype, [256, 3, 2])).collect();
+    let mut specs: Vec<_> = DType::ALL
+        .iter()
+        .filter(|dtype| dtype.has_quantizer())
+        .map(|&dtype| state(dtype.name(), dtype, [256, 3, 2]))
+        .collect();
     let buffers = [
         BufferType::Host,
         BufferType::Device(DeviceId(1)),

@@ -31,7 +31,9 @@ fn halves(context: &Context, shape: [usize; 3], axis: SplitAxis, cut: usize, typ
 
 fn slices_hold_their_own_part_in_their_own_type(context: &Context) {
     let values = gaussian(768 * 5 * 2);
-    for &dtype in DType::ALL.iter().filter(|dtype| !dtype.is_integer() && !dtype.is_fp8()) {
+    for &dtype in
+        DType::ALL.iter().filter(|dtype| !dtype.is_integer() && !dtype.is_fp8() && dtype.has_quantizer())
+    {
         for (axis, cut) in [(SplitAxis::Rows, 2), (SplitAxis::Columns, 256)] {
             let tensor = halves(context, [768, 5, 2], axis, cut, [DType::F32, dtype]);
             tensor.write_values(&values).unwrap();
@@ -128,4 +130,38 @@ fn a_mapped_tensor_is_read_only_and_computes_what_its_copy_does() {
         executable.output::<f32>(y).unwrap().to_vec()
     });
     assert!(from_map == from_copy && from_map.iter().all(|&value| value != 0.0));
+}
+
+#[test]
+fn a_type_without_a_quantiser_is_cut_by_blocks_and_never_written() {
+    let (context, dtype) = (Context::open("cpu,cpu").unwrap(), DType::IQ3_S);
+    let mut bytes = vec![0; 12 * dtype.block_bytes()];
+    dtype::encode_or_imitate(dtype, &gaussian(768 * 4), 768, &mut bytes).unwrap();
+    for (axis, cut) in [(SplitAxis::Rows, 1), (SplitAxis::Columns, 256)] {
+        let tensor = halves(&context, [768, 4, 1], axis, cut, [dtype; 2]);
+        tensor.write(dtype, &bytes).unwrap();
+        assert!(tensor.read(dtype).unwrap() == bytes, "{axis:?}");
+        let refusal = tensor.write_values(&gaussian(768 * 4)).unwrap_err().to_string();
+        assert!(refusal.contains("iq3_s has no quantiser"), "{refusal}");
+    }
+
+    let is_mixed = |first| {
+        let down = halves(&context, [768, 4, 1], SplitAxis::Columns, 256, [first, DType::Q4_K]);
+        piebald::plan::NeuronGroup::is_mixed(down.spec())
+    };
+    assert!(is_mixed(DType::Q3_K) && !is_mixed(dtype), "reordering neurons would take new blocks");
+
+    let table = TensorSpec::new("table", dtype, [256, 4]).with_role(piebald::Role::State);
+    let tensors = context.allocate(std::slice::from_ref(&table)).unwrap();
+    for is_cast in [true, false] {
+        let mut graph = Graph::new();
+        let (x, at) =
+            (graph.input("x", DType::F32, [256]).unwrap(), graph.input("at", DType::I32, [1]).unwrap());
+        let rows = graph.tensor(table.clone()).unwrap();
+        let written = if is_cast { graph.cast(x, dtype) } else { graph.set_rows(rows, x, at) };
+        graph.output(written.unwrap()).unwrap();
+        let refusal =
+            context.compile(&graph, &tensors, &CompileOptions::default()).err().unwrap().to_string();
+        assert!(refusal.contains("iq3_s has no quantiser"), "{refusal}");
+    }
 }

@@ -48,6 +48,15 @@ pub fn quantize(model: &Path, preset: &str) -> PathBuf {
     converted
 }
 
+/// Converts the layers' matrices of `model` to one of ggml's types, and the rest to `q8_0`, into a file beside it.
+pub fn quantize_layers(model: &Path, type_name: &str) -> PathBuf {
+    let converted = model.with_extension(format!("{type_name}.gguf"));
+    let mut command = Command::new(prefix().join("bin/llama-quantize"));
+    command.arg("--imatrix").arg(importance(model)).arg("--tensor-type").arg(format!("blk={type_name}"));
+    output(command.arg(model).arg(&converted).args(["Q8_0", "1"]));
+    converted
+}
+
 fn importance(model: &Path) -> PathBuf {
     let (text, importance) = (model.with_extension("txt"), model.with_extension("imatrix.gguf"));
     fs::write(&text, "The quick brown fox jumps over the lazy dog. ".repeat(4)).unwrap();

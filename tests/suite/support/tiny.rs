@@ -210,7 +210,7 @@ impl Values {
     pub fn bytes(&self) -> Vec<u8> {
         let row_len = self.shape[0];
         let mut bytes = vec![0; self.dtype.row_bytes(row_len).unwrap() * (self.values.len() / row_len)];
-        dtype::encode(self.dtype, &self.values, row_len, None, &mut bytes).unwrap();
+        dtype::encode_or_imitate(self.dtype, &self.values, row_len, &mut bytes).unwrap();
         bytes
     }
 }

@@ -224,6 +224,35 @@ describe! {
     codes(at, index) { S::look_up(&IQ4_LEVELS, S::load_nibbles(field!(at.qs).add(index * 16))) }
 }
 
+impl<B: Codebook> Format for B {
+    const GROUP: usize = B::SCALE_LEN;
+    const FULL: bool = true;
+
+    #[inline(always)]
+    unsafe fn scales<S: Blocks>(at: S::At, _: usize) -> Scales<S> {
+        // SAFETY: the caller vouches for the instructions and the blocks, which need no alignment and begin with `d`.
+        unsafe {
+            let odd = |at: *const u8, part: usize| {
+                2 * u64::from_le_bytes((*at.cast::<B>()).eight_scales(part.min(32 / B::SCALE_LEN - 1))) + ONES
+            };
+            let scale = sixteen::<S>(S::mul(S::splat_f16(at), S::splat(B::UNIT)), at, odd);
+            Scales { scale, base: scale }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn codes<S: Blocks>(at: S::At, index: usize) -> S::B {
+        // SAFETY: as above.
+        unsafe {
+            S::read_signed(
+                at,
+                #[inline(always)]
+                |at| ((*at.cast::<B>()).magnitudes(index), (*at.cast::<B>()).signs(index)),
+            )
+        }
+    }
+}
+
 const ONES: u64 = 0x0101_0101_0101_0101;
 const NIBBLES: u64 = 15 * ONES;
 

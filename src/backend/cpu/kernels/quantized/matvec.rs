@@ -283,5 +283,5 @@ unsafe fn activations<S: Blocks, W: Format>(x: &Span, index: usize) -> [S::B; 2]
 #[inline(always)]
 unsafe fn dot<S: Blocks, W: Format>(codes: S::B, x: [S::B; 2]) -> S::F {
     // SAFETY: the caller vouches for the instructions.
-    unsafe { if is_wide::<S, W>() { S::dot_widened(codes, x) } else { S::dot(codes, x[0]) } }
+    unsafe { if is_wide::<S, W>() { S::dot_widened(codes, x, W::GROUP == 16) } else { S::dot(codes, x[0]) } }
 }

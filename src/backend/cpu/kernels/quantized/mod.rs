@@ -125,7 +125,8 @@ impl Quantized {
         Self {
             dtype: W::DTYPE,
             round: match (wide, W::GROUP) {
-                (true, _) => round::<S::Narrow, 32, true>,
+                (true, 32) => round::<S::Narrow, 32, true>,
+                (true, _) => round::<S::Narrow, 16, true>,
                 (_, 32) => round::<S::Narrow, 32, false>,
                 _ => round::<S::Narrow, 16, false>,
             },
@@ -139,7 +140,8 @@ impl Quantized {
                 }
             },
             multiply: match (wide, W::GROUP, W::AFFINE) {
-                (true, ..) => multiply::<S, 32, true, false>,
+                (true, 32, _) => multiply::<S, 32, true, false>,
+                (true, ..) => multiply::<S, 16, true, false>,
                 (_, 32, false) => multiply::<S, 32, false, false>,
                 (_, 32, true) => multiply::<S, 32, false, true>,
                 (.., false) => multiply::<S, 16, false, false>,
