@@ -129,7 +129,10 @@ impl Setup {
             };
             let (target, draft) = (&plan.models[0], plan.models.get(1));
             let keeps_up = plan.reaches_target || !plain.reaches_target;
+            // N-grams seldom match, so they must be asked for to be worth slowing every other token.
+            let is_wanted = model.has_drafter() || options.speculation.kind != DraftKind::Auto;
             if !keeps_up
+                || (!is_wanted && target.options.host_experts > own.options.host_experts)
                 || !(is_alike || target.is_as_fine_as(own))
                 || draft.is_some_and(|draft| draft.options.host_layers > 0)
             {

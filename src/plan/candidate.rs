@@ -22,6 +22,8 @@ pub(super) struct Holding {
     pub state: u64,
     /// The weights that each token reads.
     pub read: u64,
+    /// Those of them that are experts'.
+    pub experts_read: u64,
 }
 
 /// One model under a choice.
@@ -169,7 +171,11 @@ impl Totals {
                 (part.device, part.dtype, &part.rows, &part.columns, &part.matrices).hash(&mut self.hasher);
                 let (holding, bytes) = (&mut holdings[part.device.0], part.bytes() as u64);
                 let is_state = spec.role == Role::State;
-                holding.read = holding.read.saturating_add((member.reads[tensor] * bytes as f64) as u64);
+                let read = (member.reads[tensor] * bytes as f64) as u64;
+                holding.read = holding.read.saturating_add(read);
+                if member.is_experts[tensor] {
+                    holding.experts_read = holding.experts_read.saturating_add(read);
+                }
                 if member.originals[tensor].is_some() {
                     continue;
                 }
@@ -198,13 +204,17 @@ impl Totals {
 }
 
 fn roofline_seconds(rig: &Rig, options: &PlaceOptions, holdings: &[Holding]) -> f64 {
-    let mut pools = vec![0.0; holdings.len()];
-    for (device, holding) in holdings.iter().enumerate() {
-        pools[rig.pool(device)] += holding.read as f64 / rig.bandwidth(device);
-    }
-    let (listed, host) = pools.split_at(rig.listed);
-    let devices = roofline::combine(options.mode, listed.iter().copied());
-    roofline::with_host(devices, host.iter().sum(), options.expert_host.is_some())
+    // The time of the listed devices, and that of an unlisted CPU.
+    let seconds = |bytes: fn(&Holding) -> u64| {
+        let mut pools = vec![0.0; holdings.len()];
+        for (device, holding) in holdings.iter().enumerate() {
+            pools[rig.pool(device)] += bytes(holding) as f64 / rig.bandwidth(device);
+        }
+        let (listed, host) = pools.split_at(rig.listed);
+        (roofline::combine(options.mode, listed.iter().copied()), host.iter().sum())
+    };
+    let (devices, host) = seconds(|holding| holding.read);
+    roofline::with_host(devices, host, options.expert_host.map(|_| seconds(|holding| holding.experts_read).0))
 }
 
 impl Placed {

@@ -157,7 +157,12 @@ impl<'a> Estimator<'a> {
         let (rig, resident) = (self.problem.rig, Resident::of(space, strategy, offloaded));
         let times = shares.iter().enumerate().map(|(at, share)| share / self.rate(strategy, at, resident));
         let host = self.on_host(resident).read / rig.bandwidth(rig.machine.host.0);
-        roofline::with_host(roofline::combine(mode, times), host, strategy.layout.spreads_experts)
+        let experts = shares.iter().enumerate().map(|(at, share)| {
+            let read = self.on(strategy, at, Resident { layers: 0.0, ..resident }).read;
+            share * read / rig.bandwidth(strategy.layout.devices[at])
+        });
+        let beside = strategy.layout.spreads_experts.then(|| roofline::combine(mode, experts));
+        roofline::with_host(roofline::combine(mode, times), host, beside)
     }
 
     /// The tokens per second of a device that has the whole share.

@@ -167,7 +167,9 @@ impl<'a> Problem<'a> {
         let is_wanted = member.has_experts() || !self.members.iter().any(Member::has_experts);
         if is_wanted && (!member.shares_tensors || self.options.host_experts.is_some()) {
             options.host_experts = choice.on_host.experts.min(member.layers - options.host_layers);
-            options.expert_host = choice.spreads_experts.then_some(self.rig.machine.host);
+            // A CPU that has all the experts may as well read them from the file.
+            let is_shared = choice.spreads_experts && (1..member.layers).contains(&options.host_experts);
+            options.expert_host = is_shared.then_some(self.rig.machine.host);
         }
         options
     }

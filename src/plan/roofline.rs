@@ -18,8 +18,8 @@ pub(super) fn combine(mode: SplitMode, seconds: impl Iterator<Item = f64>) -> f6
     }
 }
 
-/// The time of a token, with that of an unlisted CPU. It takes its turn whatever the mode, unless it has a share of
-/// every layer's experts.
-pub(super) fn with_host(devices: f64, host: f64, spreads_experts: bool) -> f64 {
-    if spreads_experts { devices.max(host) } else { devices + host }
+/// The time of a token, with that of an unlisted CPU. It takes its turn whatever the mode. But if it has a share of
+/// every layer's experts, it works `beside` the devices for as long as they read theirs.
+pub(super) fn with_host(devices: f64, host: f64, beside: Option<f64>) -> f64 {
+    devices + (host - beside.unwrap_or(0.0)).max(0.0)
 }

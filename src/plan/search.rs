@@ -306,11 +306,11 @@ impl<'a> Search<'a> {
         Ok(found)
     }
 
-    /// The point at which the fullest device has handed its overflow to the emptiest, if there is such a move.
+    /// The point at which the fullest device has handed its overflow to the emptiest, if there is such a move. If
+    /// that can't be enough, it is the one with another layer's experts in main memory.
     fn relieved(&self, found: &Found) -> Result<Option<Point>> {
         let (layout, candidate) = (&found.strategy.layout, &found.candidate);
         let needs = match found.score.0 {
-            _ if self.space.pinned_shares(layout).is_some() => return Ok(None),
             [known, ..] if known > 0.0 => self.least_needs(layout, candidate),
             [_, whole, ..] if whole > 0.0 => candidate.needs(self.problem)?,
             _ => return Ok(None),
@@ -322,10 +322,15 @@ impl<'a> Search<'a> {
         let mut order: Vec<_> = (0..layout.devices.len()).collect();
         order.sort_by(|&a, &b| spare(a).total_cmp(&spare(b)));
         let (fullest, emptiest) = (order[0], order[order.len() - 1]);
-        if spare(fullest) >= 0.0 || spare(emptiest) <= 0.0 {
+        let (mut point, is_pinned) = (found.point.clone(), self.space.pinned_shares(layout).is_some());
+        let has_more = found.strategy.offload == Offload::Experts && point.offloaded < self.space.layers;
+        if has_more && (is_pinned || order.iter().map(|&at| spare(at)).sum::<f64>() < 0.0) {
+            point.offloaded += 1;
+            return Ok(Some(point));
+        }
+        if is_pinned || spare(fullest) >= 0.0 || spare(emptiest) <= 0.0 {
             return Ok(None);
         }
-        let mut point = found.point.clone();
         let units = point.units[fullest];
         let moved = ((-spare(fullest) / need(fullest) * units as f64).ceil() as usize).min(units - 1);
         point.units[fullest] -= moved;

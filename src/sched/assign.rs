@@ -98,8 +98,15 @@ impl Assignment<'_> {
     /// Where the most recently computed source is, as the older ones have probably been sent there.
     fn newest_source(&self, id: NodeId) -> Option<DeviceId> {
         let sources = self.graph.at(id).sources.iter();
-        let homes = sources.filter_map(|&source| Some((self.graph.at(source).root, self.home(source)?)));
+        let home = |source| self.router_of(source).or_else(|| self.home(source));
+        let homes = sources.filter_map(|&source| Some((self.graph.at(source).root, home(source)?)));
         homes.max().map(|(_, device)| device)
+    }
+
+    /// For a mix of experts: where they were chosen. Their layer goes on there, even if they are in main memory.
+    fn router_of(&self, id: NodeId) -> Option<DeviceId> {
+        let node = self.graph.root(id);
+        matches!(node.op(), Some(Op::MulMatId(op)) if op.mixes).then(|| self.home(node.sources[2]))?
     }
 
     /// Whether sending its one source costs no more than sending its result. A layer's opening norm

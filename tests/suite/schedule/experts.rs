@@ -153,7 +153,8 @@ fn a_long_prompt_uploads_experts_beside_the_kernels_through_one_layers_room() {
             assert_eq!(on_the_cpu.counts_on(context.host()).tasks, 2 * model.layers);
         }
         let layer_bytes = 3 * model.experts * model.neurons * DType::Q4_K.row_bytes(model.width).unwrap();
-        assert_eq!(long.counts().peer_bytes, model.layers * layer_bytes);
+        let bias_bytes = 4 * model.experts * (2 * model.neurons + model.width);
+        assert_eq!(long.counts().peer_bytes, model.layers * (layer_bytes + bias_bytes));
         assert!(long.scratch_bytes(DeviceId(0)) < kept.scratch_bytes(DeviceId(0)) + 3 * layer_bytes / 2);
 
         // The second layer's gate waits for nothing later than the first layer's.
