@@ -234,8 +234,17 @@ template <class Format> INLINE void matmul_int8(const MatmulParams& p) {
 EACH_FORMAT(MATMUL)
 
 // Experts that come from main memory keep ggml's layout. Their upload takes longer than their product, so one kernel
-// serves every format, and calls one copy of the code that decodes them.
+// serves every format. It loads nothing ahead, which saves registers, and calls one copy of the code that decodes.
 struct Uploaded : Unpacked {
-    static __device__ __noinline__ Unit load(PackedRow row, uint32_t unit) { return Unpacked::load(row, unit); }
+    struct Unit {
+        PackedRow row;
+        uint32_t unit;
+    };
+
+    static INLINE Unit load(const PackedRow& row, uint32_t unit) { return {row, unit}; }
+
+    static __device__ __noinline__ Group unpack(Unit place, uint32_t, int) {
+        return Unpacked::load(place.row, place.unit);
+    }
 };
 MATMUL(Uploaded, unpacked)

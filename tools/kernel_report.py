@@ -22,8 +22,10 @@ ROOT = Path(__file__).resolve().parent.parent
 TARGETS = [75, 86, 89, 90, 120]
 DECODE_FAMILIES = ("matvec_int8", "matvec_float", "matvec_experts")
 # Main-loop instructions per weight on sm_86, by kernel and format.
+ONE_VECTOR = {"q4_0": 1.0, "q8_0": 0.8, "q4_k": 1.2, "q5_k": 1.8, "q6_k": 1.4}
 BUDGETS = {
-    "matvec_int8_1": {"q4_0": 1.0, "q8_0": 0.8, "q4_k": 1.2, "q5_k": 1.8, "q6_k": 1.4},
+    "matvec_int8_1": ONE_VECTOR,
+    "matvec_experts": ONE_VECTOR,
     "matvec_int8_4": {"q4_k": 3.0, "q5_k": 3.6, "q6_k": 3.4},
 }
 # The weights behind each of a loop's 16-byte streaming loads.

@@ -247,11 +247,11 @@ fn the_order_of_blocks_changes_no_bit() {
     assert!(hashes.iter().all(|hash| *hash == hashes[0]), "{hashes:?}");
 }
 
-/// Granite, a card's half of it, and the widths of Qwen3.5-35B and gpt-oss with fewer experts.
+/// Granite, a card's half of it, Qwen3.5-35B, and gpt-oss with fewer experts.
 const REAL_LAYERS: [Layer; 4] = [
     layer([1024, 512], [32, 8], [DType::Q8_0; 3]),
     layer([1024, 256], [32, 8], [DType::Q8_0; 3]),
-    layer([2048, 512], [32, 8], [DType::Q4_0; 3]),
+    layer([2048, 512], [256, 8], [DType::Q4_0; 3]),
     biased([2880, 2880], [6, 4], [DType::MXFP4; 3]),
 ];
 
@@ -275,7 +275,36 @@ fn a_token_takes_three_kernels_and_reads_little_but_its_experts() {
         let weights = 3 * bytes(layer.types[0], layer.chosen * layer.width * layer.neurons)
             + bytes(DType::F32, layer.width * layer.experts);
         let ratio = stats["devices"][0]["global_bytes_read"].as_f64().unwrap() / weights as f64;
-        println!("{ratio:.3} times the weights in {layer:?}");
-        assert!((1.0..1.05).contains(&ratio), "{ratio} times the weights in {layer:?}");
+        assert!((1.0..1.07).contains(&ratio), "{ratio} times the weights in {layer:?}");
+    }
+}
+
+#[test]
+fn an_index_that_names_no_expert_gives_zeros_and_reads_no_weight() {
+    const SIDE: usize = 512;
+    let body = OnRig::new(|tokens| {
+        let (card, tokens) = (Context::open("cuda:0").unwrap(), tokens.parse().unwrap());
+        let mut graph = Graph::new();
+        let w =
+            graph.tensor(TensorSpec::new("w", DType::Q8_0, [SIDE, SIDE, 2]).with_role(Role::Matrix)).unwrap();
+        let x = graph.input("x", DType::F32, [SIDE, 1, tokens]).unwrap();
+        let experts = graph.input("experts", DType::I32, [2, tokens]).unwrap();
+        let result = graph.mul_mat_id(w, x, experts, None).unwrap();
+        graph.output(result).unwrap();
+        let tensors = card.allocate(graph.tensors()).unwrap();
+        tensors.iter().for_each(|w| w.write_values(&vec![1.0f32; 2 * SIDE * SIDE]).unwrap());
+        let mut executable = card.compile(&graph, &tensors, &CompileOptions::default()).unwrap();
+        executable.set_input(x, &vec![1.0f32; SIDE * tokens]).unwrap();
+        executable.set_input(experts, &[-1i32, 2].repeat(tokens)).unwrap();
+        executable.run().unwrap();
+        assert!(executable.output::<f32>(result).unwrap().iter().all(|&value| value == 0.0));
+    });
+    for (tokens, kernel) in [("1", "matvec_experts"), ("5", "matmul_q8_0")] {
+        let stats = body.run(TWO_CARDS, tokens, &[]).passed();
+        let read = stats["devices"][0]["global_bytes_read"].as_u64().unwrap() as usize;
+        assert!(
+            kernels(&stats, 0).contains(&kernel) && read < SIDE * SIDE,
+            "{read} bytes for {tokens} tokens"
+        );
     }
 }

@@ -1,8 +1,8 @@
 //! The fusions that only cards have, and the graphs that must not get them.
 
 use piebald::{
-    BufferType, CompileOptions, Context, DType, GluOp, Graph, NodeId, Result, Role, Rope, RopeMode, Shape,
-    TensorSpec,
+    BufferType, CompileOptions, Context, DType, GluOp, Graph, NodeId, Result, Role, Rope, RopeMode, Routing,
+    Shape, TensorSpec,
 };
 
 use crate::support::{Random, on_rig::OnRig};
@@ -33,6 +33,12 @@ impl Net {
         let (gain, normed) =
             (self.stored(Role::Weight, DType::F32, [WIDTH])?, self.graph.rms_norm(self.x, 1e-5)?);
         self.graph.mul(normed, gain)
+    }
+
+    /// The shares of two experts out of nine.
+    fn routed(&mut self, x: NodeId, dtype: DType) -> Result<NodeId> {
+        let logits = self.project(x, dtype, 9)?;
+        Ok(self.graph.route(logits, 2, Routing::AmongAll)?.shares)
     }
 
     fn rotated(&mut self, x: NodeId, mode: RopeMode) -> Result<NodeId> {
@@ -73,6 +79,16 @@ const GRAPHS: &[(&str, usize, Build)] = &[
         let first = net.project(net.x, DType::F16, 16)?;
         Ok(vec![net.graph.scale(first, 2.0, 1.0)?, net.project(net.x, DType::F16, 24)?])
     }),
+    ("a router whose norm is wanted, after a shared expert's gate", 1, |net| {
+        let x = net.normed()?;
+        Ok(vec![net.project(x, DType::BF16, 1)?, net.routed(x, DType::F32)?, x])
+    }),
+    ("a router with a norm of its own", 1, |net| {
+        let x = net.normed()?;
+        Ok(vec![net.routed(x, DType::F16)?])
+    }),
+    ("a router with no norm", 1, |net| Ok(vec![net.routed(net.x, DType::F32)?])),
+    ("a quantised router keeps its route apart", 2, |net| Ok(vec![net.routed(net.x, DType::Q8_0)?])),
     ("the ropes and cache writes of a layer", 3, |net| {
         let (q, k) = (net.rotated(net.x, RopeMode::Neox)?, net.rotated(net.x, RopeMode::Normal)?);
         Ok(vec![q, net.cached(k, DType::Q8_0)?, net.cached(net.x, DType::F16)?])

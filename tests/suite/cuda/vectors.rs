@@ -202,7 +202,8 @@ const INT8_FAMILIES: &str = "matvec_int8_1 matvec_int8_2 matvec_int8_3 matvec_in
 /// The report on all kernels and targets takes minutes, so this has the hot ones on sm_86.
 #[test]
 fn machine_code_keeps_to_its_budgets_and_uses_tensor_cores() {
-    let families = format!("{INT8_FAMILIES} matvec_float matvec_experts matmul_int8 matmul_float attention");
+    let families =
+        format!("{INT8_FAMILIES} matvec_float matvec_experts experts matmul_int8 matmul_float attention");
     let tables = kernel_report(env!("OUT_DIR"), "86", &families).unwrap();
     for text in ["| matvec_int8_1 | sm_86 | q4_k |", "| matvec_int8_4 | sm_86 | q6_k |", "IMMA", "HMMA"] {
         assert!(tables.contains(text), "no {text} in\n{tables}");
@@ -212,7 +213,8 @@ fn machine_code_keeps_to_its_budgets_and_uses_tensor_cores() {
 /// They use every register that they can have, so a small change may tip them over.
 #[test]
 fn decode_kernels_spill_on_neither_the_oldest_card_nor_the_newest() {
-    let tables = kernel_report(env!("OUT_DIR"), "75 120", INT8_FAMILIES).unwrap();
+    let tables =
+        kernel_report(env!("OUT_DIR"), "75 120", &format!("{INT8_FAMILIES} matvec_experts")).unwrap();
     assert!(tables.contains("| matvec_int8_4 | sm_120 |"), "{tables}");
 }
 
