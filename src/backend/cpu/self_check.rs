@@ -6,7 +6,7 @@ use bytemuck::Zeroable;
 use half::f16;
 
 use super::kernels::{
-    self, Heads, Kernels, Quantized, Rows, SPAN, STREAMS, Span, Streams, TILE_ROWS, TILE_WORDS,
+    self, Heads, Kernels, Quantized, Rows, SPAN, STREAMS, Span, Streams, TILE_ROWS, TILE_WORDS, Tile,
 };
 use crate::dtype::{self, DType};
 
@@ -83,7 +83,12 @@ fn multiply_blocks(
         x.chunks(len).zip(&mut spans).for_each(|(x, span)| quantized.round(&x[columns.clone()], span));
         quantized.pack(&spans, columns.len(), &mut tile);
         quantized.unpack(rows, columns.clone(), &mut panel);
-        quantized.multiply(&panel, &tile, false, columns.len(), all);
+        quantized.multiply(
+            &panel,
+            Tile { words: &tile, len: columns.len(), tokens: x.len() / len },
+            &[],
+            all,
+        );
     }
     quantized.matvec(&streams(rows), &[&first_token], first);
 }

@@ -10,7 +10,7 @@ mod recurrent;
 use std::{marker::PhantomData, ops::Range};
 
 pub(super) use cache::{Heads, slot_of, slots};
-pub(super) use quantized::{Quantized, Span, TILE_WORDS};
+pub(super) use quantized::{Quantized, Span, TILE_WORDS, Tile};
 pub(super) use recurrent::DeltaToken;
 
 use crate::DType;
@@ -54,6 +54,13 @@ impl<'a> Rows<'a> {
 
     pub fn count(self) -> usize {
         self.count
+    }
+
+    /// The bytes that these rows would have if they lay `skipped` rows further on, as far as there are any. There
+    /// are none if rows have gaps between them.
+    pub fn run_after(self, skipped: usize) -> &'a [u8] {
+        let rest = self.bytes.get(skipped * self.stride..).filter(|_| self.stride == self.row_bytes);
+        rest.map_or(&[], |rest| &rest[..rest.len().min(self.count * self.stride)])
     }
 
     /// The first of some streams, having checked that the others have its type and size.

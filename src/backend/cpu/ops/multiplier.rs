@@ -6,7 +6,9 @@
 use std::ops::Range;
 
 use crate::backend::cpu::crew::{Need, piece, take};
-use crate::backend::cpu::kernels::{Kernels, Quantized, Rows, SPAN, STREAMS, Span, TILE_ROWS, TILE_WORDS};
+use crate::backend::cpu::kernels::{
+    Kernels, Quantized, Rows, SPAN, STREAMS, Span, TILE_ROWS, TILE_WORDS, Tile,
+};
 use crate::sched::Operand;
 
 /// The bytes of weights in one item of a matrix-vector product: from one microsecond's reading to several.
@@ -126,6 +128,10 @@ impl Multiplier {
 
     /// The panels with which the busiest thread finishes soonest. Each costs a pass over the tiles.
     pub fn panel_items(&self, matrices: usize, threads: usize) -> Items {
+        // With matrices enough, the short panels at their ends even out.
+        if matrices >= 2 * threads {
+            return Items { size: MAX_PANEL_ROWS, rows: self.rows };
+        }
         let finish =
             |&size: &usize| (matrices * self.rows.div_ceil(size)).div_ceil(threads) * (size + TILE_ROWS / 2);
         let size = (PANEL_STEP..=MAX_PANEL_ROWS).step_by(PANEL_STEP).min_by_key(finish);
@@ -225,9 +231,12 @@ impl Multiplier {
         let panel = take(&mut scratch, size * FLOAT_STRIDE);
         let sums = [(); 2].map(|()| take::<f32>(&mut scratch, tiles * size * lanes));
         let [values, ups] = [(); 2].map(|()| take::<f32>(&mut scratch, lanes * size));
-        self.multiply(w.part(rows.clone()), tokens, packed, panel, sums[0]);
+        // A thread's next item is usually the next panel. With few tiles it would otherwise wait for those weights.
+        let (w, up) = (w.part(rows.clone()), up.map(|up| up.part(rows.clone())));
+        let next = w.run_after(rows.len());
+        self.multiply(w, up.map_or(next, |up| up.run_after(0)), tokens, packed, panel, sums[0]);
         if let Some(up) = up {
-            self.multiply(up.part(rows.clone()), tokens, packed, panel, sums[1]);
+            self.multiply(up, next, tokens, packed, panel, sums[1]);
         }
         for tile in 0..tiles {
             let start = tile * size * lanes;
@@ -242,10 +251,19 @@ impl Multiplier {
         }
     }
 
-    /// The products of some rows with every tile, by tile, then row, then token.
-    fn multiply(&self, rows: Rows, tokens: usize, packed: &[f32], panel: &mut [f32], sums: &mut [f32]) {
+    /// The products of some rows with every tile, by tile, then row, then token. `ahead` is prefetched bit by bit.
+    fn multiply(
+        &self,
+        rows: Rows,
+        ahead: &[u8],
+        tokens: usize,
+        packed: &[f32],
+        panel: &mut [f32],
+        sums: &mut [f32],
+    ) {
         let (lanes, spans) = (self.kernels.tile_tokens(), self.spans());
         let sums_per_tile = panel.len() / FLOAT_STRIDE * lanes;
+        let mut ahead = ahead.chunks(ahead.len().div_ceil(spans * tokens.div_ceil(lanes)).max(1));
         sums.fill(0.0);
         for span in 0..spans {
             let columns = piece(span, SPAN, self.len);
@@ -259,8 +277,9 @@ impl Multiplier {
                 let panel = take::<Span>(&mut &mut *panel, rows.count().next_multiple_of(TILE_ROWS));
                 quantized.unpack(rows, columns, panel);
                 bytemuck::fill_zeroes(&mut panel[rows.count()..]);
-                for (index, (tile, sums)) in tiles.enumerate() {
-                    quantized.multiply(panel, tile, 2 * (tokens - index * lanes) <= lanes, len, sums);
+                for (index, (words, sums)) in tiles.enumerate() {
+                    let tile = Tile { words, len, tokens: piece(index, lanes, tokens).len() };
+                    quantized.multiply(panel, tile, ahead.next().unwrap_or_default(), sums);
                 }
             } else {
                 self.kernels.widen(rows, columns, panel, FLOAT_STRIDE);

@@ -51,6 +51,15 @@ const STARTS: usize = size_of::<Span>() / 4;
 /// The words that a tile takes for each token.
 pub(in crate::backend::cpu) const TILE_WORDS: usize = STARTS + 16;
 
+/// What [`Quantized::pack`] made of `len` values of each token.
+#[derive(Clone, Copy)]
+pub(in crate::backend::cpu) struct Tile<'a> {
+    pub words: &'a [f32],
+    pub len: usize,
+    /// If the lanes after these are half or more, they are left out.
+    pub tokens: usize,
+}
+
 type Matvec = unsafe fn(&Streams, &[&[Span]], &mut [f32]);
 
 /// The kernels for one format, on an instruction set that the processor has. Every `len` counts values.
@@ -63,7 +72,7 @@ pub(in crate::backend::cpu) struct Quantized {
     in_fours: bool,
     unpack: unsafe fn(*const u8, usize, usize, &mut [Span]),
     pack: unsafe fn(&[Span], usize, &mut [f32]),
-    multiply: unsafe fn(&[Span], &[f32], bool, usize, &mut [f32]),
+    multiply: unsafe fn(&[Span], Tile, &[u8], &mut [f32]),
 }
 
 impl Quantized {
@@ -108,10 +117,10 @@ impl Quantized {
     }
 
     /// Adds the products of a multiple of [`TILE_ROWS`](super::TILE_ROWS) spans with a tile to `sums`, by row and then token.
-    /// If the tile `is_half_empty`, its later tokens are left out.
-    pub fn multiply(&self, panel: &[Span], tile: &[f32], is_half_empty: bool, len: usize, sums: &mut [f32]) {
+    /// Meanwhile it prefetches `ahead`.
+    pub fn multiply(&self, panel: &[Span], tile: Tile, ahead: &[u8], sums: &mut [f32]) {
         // SAFETY: as above.
-        unsafe { (self.multiply)(panel, tile, is_half_empty, len, sums) }
+        unsafe { (self.multiply)(panel, tile, ahead, sums) }
     }
 
     /// # Safety

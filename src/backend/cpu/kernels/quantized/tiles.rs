@@ -3,7 +3,7 @@
 
 use std::hint::black_box;
 
-use super::{EXTRAS, SCALES, STARTS, Span, TILE_WORDS, codes, is_wide};
+use super::{EXTRAS, SCALES, STARTS, Span, TILE_WORDS, Tile, codes, is_wide};
 use crate::backend::cpu::kernels::formats::Format;
 use crate::backend::cpu::kernels::{SPAN, TILE_ROWS};
 use crate::simd::{Bytes, Dots, vectorized};
@@ -127,9 +127,8 @@ pub(super) unsafe fn pack<S: Dots>(
 
 pub(super) unsafe fn multiply<S: Dots, const GROUP: usize, const WIDE: bool, const AFFINE: bool>(
     panel: &[Span],
-    tile: &[f32],
-    is_half_empty: bool,
-    len: usize,
+    Tile { words: tile, len, tokens: used }: Tile,
+    ahead: &[u8],
     sums: &mut [f32],
 ) {
     let tokens = 2 * S::LANES;
@@ -138,11 +137,15 @@ pub(super) unsafe fn multiply<S: Dots, const GROUP: usize, const WIDE: bool, con
     unsafe {
         vectorized!(S, {
             let (blocks, _) = panel.as_chunks::<TILE_ROWS>();
+            let mut ahead = ahead.chunks(ahead.len().div_ceil(blocks.len()).max(1));
             for (rows, sums) in blocks.iter().zip(sums.chunks_exact_mut(TILE_ROWS * tokens)) {
+                for line in ahead.next().unwrap_or_default().chunks(64) {
+                    S::prefetch(line.as_ptr());
+                }
                 for group in 0..len / GROUP {
                     // Hidden from the compiler, which would keep a second copy of the sums on the stack.
                     let sums = black_box(sums.as_mut_ptr());
-                    match is_half_empty {
+                    match used <= S::LANES {
                         true => multiply_group::<S, GROUP, WIDE, AFFINE, 1>(rows, tile.as_ptr(), group, sums),
                         false => {
                             multiply_group::<S, GROUP, WIDE, AFFINE, 2>(rows, tile.as_ptr(), group, sums)
