@@ -15,7 +15,7 @@ from statistics import median
 import llama
 import numpy as np
 from llama import Logits
-from models import LARGE, SMALL, Models, bytes_per_token
+from models import LARGE, NAMES, SMALL, Models, bytes_per_token
 from numpy.typing import NDArray
 
 PRESETS = ["Q8_0", "Q4_K_M"]
@@ -53,7 +53,7 @@ class Comparison:
         self.threads: int = arguments.threads
         self.rounds: int = arguments.rounds
         self.models = Models(arguments.cache / "models", self.piebald)
-        self.files = [(name, preset) for name in arguments.model or [SMALL, LARGE] for preset in PRESETS]
+        self.files = [(name, preset) for name in arguments.model or NAMES for preset in PRESETS]
         self.models.prepare([*self.files, (LARGE, "Q8_0")])
 
     def command(self, verb: str, path: Path, *options: object) -> list[str]:
@@ -266,7 +266,7 @@ def main() -> None:
         "-m",
         "--model",
         action="append",
-        choices=[SMALL, LARGE],
+        choices=NAMES,
         help="time only this one",
     )
     parser.add_argument("--piebald", type=Path, required=True, help=argparse.SUPPRESS)

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import gguf
@@ -11,6 +12,12 @@ import numpy as np
 
 SMALL = "SmolLM2-135M"
 LARGE = "1.1B"
+MIXTURE = "Granite-1B-A400M"
+NAMES = [SMALL, LARGE, MIXTURE]
+REPOSITORIES = {
+    SMALL: "HuggingFaceTB/SmolLM2-135M-Instruct",
+    MIXTURE: "ibm-granite/granite-3.1-1b-a400m-instruct",
+}
 
 
 class Models:
@@ -23,16 +30,17 @@ class Models:
         path = self.folder / f"{name}-{preset}.gguf"
         if preset != "F16":
             return made(path, lambda part: llama.quantize(self.get(name, "F16"), part, preset))
-        return made(path, self.convert_small if name == SMALL else write_large)
+        return made(path, write_large if name == LARGE else partial(self.convert, REPOSITORIES[name]))
 
     def prepare(self, wanted: list[tuple[str, str]]) -> None:
         for name, preset in wanted:
             self.get(name, preset)
-        # It takes 2.2 GB, and only the quantiser reads it.
-        (self.folder / f"{LARGE}-F16.gguf").unlink(missing_ok=True)
+        # Each takes over 2 GB, and only the quantiser reads it.
+        for name in (LARGE, MIXTURE):
+            (self.folder / f"{name}-F16.gguf").unlink(missing_ok=True)
 
-    def convert_small(self, path: Path) -> None:
-        options = ["-m", "HuggingFaceTB/SmolLM2-135M-Instruct", "--quant", "f16", "--output-type", "f16"]
+    def convert(self, repository: str, path: Path) -> None:
+        options = ["-m", repository, "--quant", "f16", "--output-type", "f16"]
         subprocess.run([self.piebald, "quantize", *options, "-o", path], check=True, stdout=sys.stderr)
 
 
@@ -96,6 +104,13 @@ def write_large(path: Path) -> None:
 
 
 def bytes_per_token(path: Path) -> int:
-    """The weights that decoding reads: all but the embeddings, unless they are the output head too."""
-    sizes = {tensor.name: int(tensor.n_bytes) for tensor in gguf.GGUFReader(path).tensors}
-    return sum(sizes.values()) - (sizes["token_embd.weight"] if "output.weight" in sizes else 0)
+    """The weights that decoding reads. Of the experts it reads only the chosen ones, and the embeddings only if they
+    are the output head too."""
+    reader = gguf.GGUFReader(path)
+    sizes = {tensor.name: int(tensor.n_bytes) for tensor in reader.tensors}
+    if "output.weight" in sizes:
+        del sizes["token_embd.weight"]
+    keys = {key.partition(".")[2]: field for key, field in reader.fields.items()}
+    experts = sum(size for name, size in sizes.items() if "_exps." in name)
+    used = keys["expert_used_count"].contents() / keys["expert_count"].contents() if experts else 0
+    return sum(sizes.values()) - int(experts * (1 - used))
