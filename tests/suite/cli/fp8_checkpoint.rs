@@ -24,7 +24,7 @@ fn e4m3(value: f32) -> u8 {
 }
 
 /// A bf16 matrix as codes, and a scale for each tile.
-fn quantize(matrix: Stored) -> [Stored; 2] {
+pub(super) fn quantize(matrix: Stored) -> [Stored; 2] {
     let Stored { name, shape, bytes, .. } = matrix;
     let values: Vec<f32> =
         bytemuck::pod_collect_to_vec::<_, bf16>(&bytes).into_iter().map(bf16::to_f32).collect();

@@ -35,11 +35,11 @@ fn tiny(architecture: &'static str) -> Tiny {
 }
 
 /// Undoes the conversion to GGUF, which interleaves the halves of each head of a `llama`'s Q and K.
-fn as_published(tiny: &Tiny, tensor: &Values) -> Stored {
+pub(super) fn as_published(tiny: &Tiny, tensor: &Values) -> Stored {
     let name =
         NAMES.iter().fold(tensor.name.clone(), |name, (gguf, published)| name.replace(gguf, published));
     let mut values = tensor.values.clone();
-    if tiny.architecture == "llama" && (name.contains("q_proj") || name.contains("k_proj")) {
+    if !tiny.architecture.starts_with("qwen") && (name.contains("q_proj") || name.contains("k_proj")) {
         let rows: Vec<_> = tensor.values.chunks(tiny.width).collect();
         let heads = rows.chunks(tiny.head_size);
         let halves = heads.flat_map(|head| head.iter().step_by(2).chain(head[1..].iter().step_by(2)));
@@ -48,8 +48,8 @@ fn as_published(tiny: &Tiny, tensor: &Values) -> Stored {
     Stored::f32(name, tensor.shape.iter().rev().copied().collect(), &values)
 }
 
-/// Writes `tiny` as a checkpoint, with `settings` added to its configuration.
-pub(super) fn publish(folder: &Path, tiny: &Tiny, settings: &Value) {
+/// The configuration of `tiny`, with `settings` added.
+pub(super) fn config(tiny: &Tiny, settings: &Value) -> Value {
     let mut config = json!({
         "model_type": tiny.architecture,
         "hidden_act": "silu",
@@ -65,9 +65,14 @@ pub(super) fn publish(folder: &Path, tiny: &Tiny, settings: &Value) {
         "tie_word_embeddings": tiny.tied,
     });
     config.as_object_mut().unwrap().extend(settings.as_object().unwrap().clone());
+    config
+}
+
+/// Writes `tiny` as a checkpoint with these `settings`.
+pub(super) fn publish(folder: &Path, tiny: &Tiny, settings: &Value) {
     let mut tensors: Vec<_> = tiny.build().tensors.iter().map(|tensor| as_published(tiny, tensor)).collect();
     tensors.push(Stored::f32("model.layers.0.self_attn.rotary_emb.inv_freq", vec![2], &[1.0, 0.1]));
-    checkpoint::write(folder, &config, &tensors);
+    checkpoint::write(folder, &config(tiny, settings), &tensors);
 }
 
 #[track_caller]

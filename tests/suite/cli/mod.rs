@@ -7,6 +7,7 @@ mod granite;
 mod huggingface;
 mod inspect;
 mod mistakes;
+mod mixtures;
 mod quantize;
 mod qwen35;
 mod qwen35_folder;

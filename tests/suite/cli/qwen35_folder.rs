@@ -56,7 +56,7 @@ const NAMES: &[(&str, &str)] = &[
     ("output.", "lm_head."),
 ];
 
-fn tiny() -> Tiny {
+pub(super) fn tiny() -> Tiny {
     Tiny { dtype: DType::F32, layers: 4, width: 128, feed_forward: 128, ..Tiny::new("qwen35") }
 }
 
@@ -69,7 +69,7 @@ fn group(values: &mut [f32], len: usize) {
 }
 
 /// Undoes the conversion to GGUF.
-fn as_published(tensor: &Values, body: &str, dtype: DType) -> Stored {
+pub(super) fn as_published(tensor: &Values, body: &str, dtype: DType) -> Stored {
     let name =
         NAMES.iter().fold(tensor.name.clone(), |name, (gguf, published)| name.replace(gguf, published));
     let (mut values, row_len) = (tensor.values.clone(), tensor.shape[0]);
@@ -101,7 +101,7 @@ fn tensors(contents: &Contents, body: &str, dtype: DType) -> Vec<Stored> {
 }
 
 /// The settings of [`tiny`] as a text model, with `changes`.
-fn text_config(changes: Value) -> Value {
+pub(super) fn text_config(changes: Value) -> Value {
     let tiny = tiny();
     let mut config = json!({
         "model_type": "qwen3_5_text",

@@ -26,7 +26,10 @@ fn assert_same_types(tiny: &Tiny, presets: &[&str]) {
     for tensor in &mut contents.tensors {
         // Zeros are the quickest to quantise.
         tensor.values.fill(0.0);
-        importance.insert(&tensor.name, vec![1.0; tensor.shape[0]], 1).unwrap();
+        let experts = *tensor.shape.get(2).unwrap_or(&1);
+        importance
+            .insert_experts(&tensor.name, vec![1.0; tensor.shape[0] * experts], &vec![1; experts])
+            .unwrap();
     }
     let (source, ours, theirs) =
         (contents.write(scratch.path("f16")), scratch.path("ours"), scratch.path("theirs"));
@@ -63,6 +66,18 @@ fn on_joined_attention_and_tied_embeddings() {
 #[test]
 fn on_rows_that_k_quants_do_not_fit() {
     assert_same_types(&Tiny { width: 96, tied: true, ..Tiny::new("qwen2") }, &["q4_k_m", "q5_k_m"]);
+}
+
+#[test]
+fn on_experts() {
+    let tiny = |architecture, experts| Tiny {
+        experts,
+        width: 256,
+        feed_forward: 256,
+        ..Tiny::mixture(architecture)
+    };
+    assert_same_types(&Tiny { layers: 1, ..tiny("llama", 8) }, &PRESETS);
+    assert_same_types(&Tiny { layers: 4, ..tiny("qwen35moe", 2) }, &["q3_k_l", "q4_k_m"]);
 }
 
 #[test]

@@ -61,11 +61,12 @@ fn models(case: &str) -> [Model; 2] {
             contents.tensor("blk.1.attn_output.weight").values.iter_mut().for_each(|value| *value *= 0.05);
             contents
         }
+        "mtp of experts" => with_mtp(&Tiny { experts: 4, ..tiny("qwen35moe") }, OFTEN_RIGHT),
         _ => hybrid(),
     });
     let draft = |contents| model.with_draft(&open(&with_noise(contents)), head).unwrap();
     let drafting = match name {
-        "mtp" => model.with_mtp(head).unwrap(),
+        "mtp" | "mtp of experts" => model.with_mtp(head).unwrap(),
         "ngram" => model.clone(),
         "qwen35 draft" => draft(hybrid()),
         "llama draft" => draft(tiny("llama").build()),

@@ -66,7 +66,7 @@ fn check(case: &str, place: (&str, SplitMode)) {
 
 #[test]
 fn greedy_tokens_are_the_same_on_the_cpu_in_every_mode() {
-    for case in DRAFTERS.into_iter().chain(["ngram"]) {
+    for case in DRAFTERS.into_iter().chain(["mtp of experts", "ngram"]) {
         SplitMode::ALL.iter().for_each(|&mode| check(case, ("cpu,cpu", mode)));
     }
 }
@@ -74,7 +74,7 @@ fn greedy_tokens_are_the_same_on_the_cpu_in_every_mode() {
 #[test]
 fn greedy_tokens_are_the_same_on_cards_in_every_mode() {
     let body = OnRig::new(|mode| {
-        for case in ["mtp coarse", "qwen35 draft", "ngram"] {
+        for case in ["mtp coarse", "mtp of experts", "qwen35 draft", "ngram"] {
             check(case, ("auto", mode.parse().unwrap()));
         }
     });

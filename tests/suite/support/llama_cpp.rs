@@ -10,6 +10,8 @@ use std::{
 
 use super::{logits::Logits, scratch};
 
+const PANGRAM: &str = "The quick brown fox jumps over the lazy dog. ";
+
 /// The folder with its `bin`, `include` and `lib`.
 pub fn prefix() -> PathBuf {
     let home_cache = || env::home_dir().unwrap().join(".cache");
@@ -42,7 +44,7 @@ pub fn quantize(model: &Path, preset: &str) -> PathBuf {
     let mut command = Command::new(prefix().join("bin/llama-quantize"));
     // This preset insists on importance.
     if preset == "Q2_K_S" {
-        command.arg("--imatrix").arg(importance(model));
+        command.arg("--imatrix").arg(importance(model, &PANGRAM.repeat(4)));
     }
     output(command.arg(model).arg(&converted).args([preset, "1"]));
     converted
@@ -52,14 +54,19 @@ pub fn quantize(model: &Path, preset: &str) -> PathBuf {
 pub fn quantize_layers(model: &Path, type_name: &str) -> PathBuf {
     let converted = model.with_extension(format!("{type_name}.gguf"));
     let mut command = Command::new(prefix().join("bin/llama-quantize"));
-    command.arg("--imatrix").arg(importance(model)).arg("--tensor-type").arg(format!("blk={type_name}"));
+    command
+        .arg("--imatrix")
+        .arg(importance(model, &PANGRAM.repeat(4)))
+        .arg("--tensor-type")
+        .arg(format!("blk={type_name}"));
     output(command.arg(model).arg(&converted).args(["Q8_0", "1"]));
     converted
 }
 
-fn importance(model: &Path) -> PathBuf {
+/// Measures `model` on `words`, in chunks of 32 tokens, into a file beside it.
+pub fn importance(model: &Path, words: &str) -> PathBuf {
     let (text, importance) = (model.with_extension("txt"), model.with_extension("imatrix.gguf"));
-    fs::write(&text, "The quick brown fox jumps over the lazy dog. ".repeat(4)).unwrap();
+    fs::write(&text, words).unwrap();
     let mut command = Command::new(prefix().join("bin/llama-imatrix"));
     command.args(["-c", "32", "-b", "32", "-t", "1", "-m"]).arg(model);
     output(command.arg("-f").arg(text).arg("-o").arg(&importance));

@@ -6,6 +6,7 @@ pub mod header;
 pub mod llama_cpp;
 pub mod llama_server;
 pub mod logits;
+pub mod mixture;
 pub mod mtp;
 pub mod on_rig;
 pub mod tiny;

@@ -10,13 +10,14 @@ use super::tiny::{Contents, Tiny, Values};
 /// With this `error`, about two drafts in three are right.
 pub const OFTEN_RIGHT: f32 = 0.25;
 
-/// `tiny` must be a `qwen35` of two layers. `error` scales all that the block gets wrong.
+/// `tiny` must be a `qwen35` or `qwen35moe` of two layers. `error` scales all that the block gets wrong.
 pub fn with_mtp(tiny: &Tiny, error: f32) -> Contents {
     let (mut model, width) = (tiny.build(), tiny.width);
     model.set("block_count", 3u32);
     model.set("nextn_predict_layers", 1u32);
-    for name in ["blk.0.ssm_out.weight", "blk.0.ffn_down.weight"] {
-        model.tensor(name).values.iter_mut().for_each(|value| *value *= error);
+    let ends_a_branch = |name: &str| name.starts_with("blk.0.ssm_out") || name.starts_with("blk.0.ffn_down");
+    for tensor in model.tensors.iter_mut().filter(|tensor| ends_a_branch(&tensor.name)) {
+        tensor.values.iter_mut().for_each(|value| *value *= error);
     }
     let last_layer = model.tensors.iter().filter_map(|Values { name, dtype, shape, values }| {
         let name = format!("blk.2.{}", name.strip_prefix("blk.1.")?);

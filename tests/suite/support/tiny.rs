@@ -14,11 +14,13 @@ use super::{Random, vocabulary};
 
 #[derive(Clone, Debug)]
 pub struct Tiny {
-    /// `llama`, `qwen2`, `qwen3`, `qwen35` or `gpt2`.
+    /// `llama`, `qwen2`, `qwen3`, `qwen35`, `gpt2`, or one of the [mixtures](Tiny::mixture).
     pub architecture: &'static str,
     pub layers: usize,
     pub width: usize,
     pub feed_forward: usize,
+    /// 0 in a dense model.
+    pub experts: usize,
     pub heads: usize,
     pub kv_heads: usize,
     pub head_size: usize,
@@ -41,6 +43,7 @@ impl Tiny {
             layers: 2,
             width: 256,
             feed_forward: 512,
+            experts: 0,
             heads: 4,
             kv_heads: if is_gpt2 { 4 } else { 2 },
             head_size: 64,
@@ -86,8 +89,11 @@ impl Tiny {
         model.gain("output_norm", self.width);
         match self.architecture {
             "gpt2" => self.add_gpt2(&mut model),
-            "qwen35" => self.add_qwen35(&mut model),
+            "qwen35" | "qwen35moe" => self.add_qwen35(&mut model),
             _ => self.add_llama(&mut model),
+        }
+        if self.experts > 0 {
+            self.add_experts(&mut model);
         }
         model
     }
@@ -107,7 +113,7 @@ impl Tiny {
                     model.bias(&name(module), outputs);
                 }
             }
-            if self.architecture == "qwen3" {
+            if self.architecture.starts_with("qwen3") {
                 model.gain(&name("attn_q_norm"), head_size);
                 model.gain(&name("attn_k_norm"), head_size);
             }
