@@ -3,7 +3,7 @@
 use std::{fmt, str::FromStr};
 
 use crate::{
-    DType::{self, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q8_0},
+    DType::{self, MXFP4, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q8_0},
     Error, Result,
     model::Config,
 };
@@ -25,8 +25,8 @@ struct Preset {
     /// The value of `general.file_type`.
     file_type: u32,
     base: DType,
-    /// The matrices that get a finer type. The first rule that applies wins.
-    finer: &'static [(Matrix, When, DType)],
+    /// The matrices that get another type. The first rule that applies wins.
+    others: &'static [(Matrix, When, DType)],
     /// The type of the attention's output if there are eight experts.
     beside_eight: DType,
 }
@@ -35,9 +35,10 @@ struct Preset {
 enum Matrix {
     /// The attention's values, alone or joined with its queries and keys.
     Values,
-    Keys,
     AttentionOutput,
     Down,
+    /// All three of the routed experts'.
+    Experts,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,15 +62,15 @@ const PRESETS: &[Preset] = &[
         file_type: 21,
         base: Q2_K,
         beside_eight: Q2_K,
-        finer: &[(Values, Grouped, Q4_K), (Down, FirstPart(8), Q4_K)],
+        others: &[(Values, Grouped, Q4_K), (Down, FirstPart(8), Q4_K)],
     },
-    Preset { name: "q3_k_s", file_type: 11, base: Q3_K, beside_eight: Q5_K, finer: &[] },
+    Preset { name: "q3_k_s", file_type: 11, base: Q3_K, beside_eight: Q5_K, others: &[] },
     Preset {
         name: "q3_k_m",
         file_type: 12,
         base: Q3_K,
         beside_eight: Q5_K,
-        finer: &[
+        others: &[
             (Values, First(2), Q5_K),
             (Values, Always, Q4_K),
             (AttentionOutput, Always, Q4_K),
@@ -82,31 +83,49 @@ const PRESETS: &[Preset] = &[
         file_type: 13,
         base: Q3_K,
         beside_eight: Q3_K,
-        finer: &[(Values, Always, Q5_K), (AttentionOutput, Always, Q5_K), (Down, Always, Q5_K)],
+        others: &[(Values, Always, Q5_K), (AttentionOutput, Always, Q5_K), (Down, Always, Q5_K)],
     },
     Preset {
         name: "q4_k_s",
         file_type: 14,
         base: Q4_K,
         beside_eight: Q5_K,
-        finer: &[(Values, First(4), Q5_K), (Down, FirstPart(8), Q5_K)],
+        others: &[(Values, First(4), Q5_K), (Down, FirstPart(8), Q5_K)],
     },
     Preset {
         name: "q4_k_m",
         file_type: 15,
         base: Q4_K,
         beside_eight: Q5_K,
-        finer: &[(Values, Spread, Q6_K), (Down, Spread, Q6_K)],
+        others: &[(Values, Spread, Q6_K), (Down, Spread, Q6_K)],
     },
-    Preset { name: "q5_k_s", file_type: 16, base: Q5_K, beside_eight: Q5_K, finer: &[] },
+    Preset { name: "q5_k_s", file_type: 16, base: Q5_K, beside_eight: Q5_K, others: &[] },
     Preset {
         name: "q5_k_m",
         file_type: 17,
         base: Q5_K,
         beside_eight: Q5_K,
-        finer: &[(Values, Spread, Q6_K), (Down, Spread, Q6_K)],
+        others: &[(Values, Spread, Q6_K), (Down, Spread, Q6_K)],
+    },
+    Preset {
+        name: "mxfp4_moe",
+        file_type: 38,
+        base: Q8_0,
+        beside_eight: Q8_0,
+        others: &[(Experts, Always, MXFP4)],
     },
 ];
+
+impl Matrix {
+    fn includes(self, module: &str) -> bool {
+        match self {
+            Values => matches!(module, "attn_v" | "attn_qkv"),
+            AttentionOutput => module == "attn_output",
+            Down => module.starts_with("ffn_down"),
+            Experts => module.ends_with("_exps"),
+        }
+    }
+}
 
 impl When {
     fn holds(self, layer: usize, config: &Config) -> bool {
@@ -131,25 +150,21 @@ impl Recipe {
 
     pub(super) fn matrix_type(self, name: &str, layer: usize, config: &Config) -> DType {
         let Kind::Preset(preset) = self.0 else { return self.base_type() };
-        let matrix = match name.split('.').nth(2) {
-            Some("attn_v" | "attn_qkv") => Values,
-            Some("attn_output") => AttentionOutput,
-            Some("attn_k") => Keys,
-            Some("ffn_down" | "ffn_down_exps" | "ffn_down_shexp") => Down,
-            _ => return preset.base,
-        };
+        let module = name.split('.').nth(2).unwrap_or_default();
         // Beside Mixtral's eight wide experts, attention is small enough for finer types to cost little.
-        match (matrix, config.experts.map(|experts| experts.count)) {
-            (Keys | Values, Some(8)) => return Q8_0,
-            (AttentionOutput, Some(8)) => return preset.beside_eight,
+        match (module, config.experts.map(|experts| experts.count)) {
+            ("attn_k" | "attn_v" | "attn_qkv", Some(8)) => return Q8_0,
+            ("attn_output", Some(8)) => return preset.beside_eight,
             _ => {}
         }
-        let rule = preset.finer.iter().find(|(which, when, _)| *which == matrix && when.holds(layer, config));
+        let rule =
+            preset.others.iter().find(|(which, when, _)| which.includes(module) && when.holds(layer, config));
         rule.map_or(preset.base, |&(_, _, dtype)| dtype)
     }
 
     pub(super) fn head_type(self, row_len: usize) -> Option<DType> {
-        matches!(self.0, Kind::Preset(_)).then(|| if Q6_K.row_bytes(row_len).is_some() { Q6_K } else { Q8_0 })
+        let Kind::Preset(preset) = self.0 else { return None };
+        Some(if preset.base != Q8_0 && Q6_K.row_bytes(row_len).is_some() { Q6_K } else { Q8_0 })
     }
 
     pub(super) fn embedding_type(self) -> Option<DType> {

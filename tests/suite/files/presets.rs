@@ -10,7 +10,7 @@ use piebald::{
 use super::Scratch;
 use crate::support::{llama_cpp, tiny::Tiny};
 
-const PRESETS: [&str; 8] = ["q2_k_s", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "Q4_K_M", "q5_k_s", "q5_k_m"];
+const PRESETS: [&str; 9] = ["q2_k_s", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "Q4_K_M", "q5_k_s", "q5_k_m", "mxfp4_moe"];
 
 fn types(path: &Path) -> (u32, BTreeMap<String, String>) {
     let file = TensorFile::open(path, Access::Map).unwrap();
