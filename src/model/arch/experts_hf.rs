@@ -100,9 +100,8 @@ fn granite(model: &mut Translation) -> Result<()> {
     ] {
         model.set(setting, config.number(key)?.unwrap_or(1.0));
     }
-    let lacks_shared_expert = config.allow_only("shared_intermediate_size", &[json!(0)]).is_ok();
-    if !lacks_shared_expert {
-        model.copy_count("shared_intermediate_size", "expert_shared_feed_forward_length")?;
+    if let Some(neurons) = config.unless_zero("shared_intermediate_size", ConfigJson::count)? {
+        model.set("expert_shared_feed_forward_length", neurons);
     }
     counts(model)
 }
