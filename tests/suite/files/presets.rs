@@ -10,7 +10,8 @@ use piebald::{
 use super::Scratch;
 use crate::support::{llama_cpp, tiny::Tiny};
 
-const PRESETS: [&str; 9] = ["q2_k_s", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "Q4_K_M", "q5_k_s", "q5_k_m", "mxfp4_moe"];
+const PRESETS: [&str; 9] =
+    ["q2_k_s", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "Q4_K_M", "q5_k_s", "q5_k_m", "mxfp4_moe"];
 
 fn types(path: &Path) -> (u32, BTreeMap<String, String>) {
     let file = TensorFile::open(path, Access::Map).unwrap();
@@ -73,6 +74,7 @@ fn on_experts() {
     let tiny = |architecture, experts| Tiny {
         experts,
         width: 256,
+        head_size: 64,
         feed_forward: 256,
         ..Tiny::mixture(architecture)
     };

@@ -101,8 +101,8 @@ fn every_pre_tokenizer_agrees_with_llama_cpp() {
         "the texts must tell the families apart"
     );
     assert_eq!(
-        ["llama3", "llama-v3", "deepseek-r1-qwen"].map(check),
-        [2, 2, 5].map(|at| families[at].clone())
+        ["llama3", "llama-v3", "deepseek-r1-qwen", "refact"].map(check),
+        [2, 2, 5, 1].map(|at| families[at].clone())
     );
 }
 

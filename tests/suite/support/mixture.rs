@@ -8,8 +8,9 @@ use super::tiny::{Contents, Tiny};
 pub const MIXTURES: [&str; 4] = ["granitemoe", "qwen3moe", "qwen35moe", "llama"];
 pub const CHOSEN: usize = 2;
 pub const SHARED_NEURONS: usize = 64;
-/// Granite's multipliers: GGUF's key, that of `config.json`, and the value.
-pub const MULTIPLIERS: [(&str, &str, f32); 4] = [
+/// Granite's multipliers, and an epsilon that is large enough to count: GGUF's key, that of `config.json`, and the value.
+pub const MULTIPLIERS: [(&str, &str, f32); 5] = [
+    ("attention.layer_norm_rms_epsilon", "rms_norm_eps", 0.004),
     ("embedding_scale", "embedding_multiplier", 0.5),
     ("residual_scale", "residual_multiplier", 0.25),
     ("attention.scale", "attention_multiplier", 0.0625),

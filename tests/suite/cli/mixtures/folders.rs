@@ -148,12 +148,14 @@ fn each_layout_of_each_family_loads_and_converts() {
     let (folder, files) = (scratch(), scratch());
     let converted = files.path().join("converted.gguf");
     for tiny in MIXTURES.map(tiny) {
-        let expected = llama_cpp::logits(&written(&files, "twin", &tiny.build()), &tokens(24));
+        let twin = written(&files, "twin", &tiny.build());
+        let expected = [on_cpu(&twin), llama_cpp::logits(&twin, &tokens(24))];
         for layout in [Layout::Old, Layout::New] {
             checkpoint::write(folder.path(), &config(&tiny), &tensors(&tiny, layout));
             piebald("quantize").model(&folder).option("-o", &converted).succeeds();
-            for logits in [on_cpu(folder.path()), llama_cpp::logits(&converted, &tokens(24))] {
-                let kl = logits.mean_kl(&expected);
+            // Each program is compared with itself, which rounds a router's close calls alike.
+            let theirs = llama_cpp::logits(&converted, &tokens(24));
+            for kl in [on_cpu(folder.path()).mean_kl(&expected[0]), theirs.mean_kl(&expected[1])] {
                 assert!(kl < KL, "{} in the {layout:?} layout: {kl}", tiny.architecture);
             }
         }

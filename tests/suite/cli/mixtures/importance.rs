@@ -48,7 +48,10 @@ fn sums_and_counts_are_llama_cpps_in_any_mode() {
                 let (name, expected) = (tensor.name(), floats(&theirs, tensor.name()));
                 assert_eq!(floats(&ours, name).len(), expected.len(), "{name}");
                 assert_eq!(tensor.shape()[0], theirs.tensor(name).unwrap().shape()[0], "{name}");
-                let are_close = |(ours, theirs): (&f32, f32)| (ours - theirs).abs() <= 0.02 * theirs;
+                // Our shared expert's neurons have been through its gate.
+                let is_gated = architecture == "qwen35moe" && name.ends_with("down_shexp.weight.in_sum2");
+                let least = if is_gated { 0.02 } else { 0.98 };
+                let are_close = |(ours, theirs): (&f32, f32)| (least * theirs..=1.02 * theirs).contains(ours);
                 assert!(floats(&ours, name).iter().zip(expected).all(are_close), "{architecture}: {name}");
             }
         }
@@ -105,12 +108,22 @@ fn quantising_weighs_each_expert_by_its_own_into_a_file_and_on_loading() {
 }
 
 #[test]
-fn reordering_the_shared_experts_neurons_changes_nothing() {
-    let folder = scratch();
-    let model = Tiny::mixture("qwen35moe").write(&folder);
+fn reordering_the_shared_experts_neurons_changes_only_the_rounding() {
+    let (folder, mut contents) = (scratch(), Tiny::mixture("qwen35moe").build());
+    // It is wide enough to be cut.
+    contents.set("expert_shared_feed_forward_length", 512u32);
+    contents.tensors.retain(|tensor| !tensor.name.contains("_shexp") || tensor.name.contains("gate_inp"));
+    for layer in 0..2 {
+        for (module, shape) in [("gate", [64, 512]), ("up", [64, 512]), ("down", [512, 64])] {
+            contents.matrix(&format!("blk.{layer}.ffn_{module}_shexp"), DType::F16, shape, 1.0);
+        }
+    }
+    let model = written(&folder, "model", &contents);
     let (file, _) = measure(piebald("imatrix"), &model);
-    let command =
-        piebald("logits --devices cpu,cpu --split-mode tensor --tensor-split 1,1 --slice-types f16,f32");
-    let reordered = command.option("--imatrix", file.path()).model(&model).logits(&tokens(24));
-    assert!(reordered.largest_gap(&on_cpu(&model)) < 0.01);
+    let [reordered, plain] = ["", "--no-reorder"].map(|flag| {
+        let command =
+            piebald("logits --devices cpu,cpu --split-mode tensor --tensor-split 1,1 --slice-types f16,f32");
+        command.words(flag).option("--imatrix", file.path()).model(&model).logits(&tokens(24))
+    });
+    assert!(reordered != plain && reordered.largest_gap(&plain) < 0.01);
 }
