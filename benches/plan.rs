@@ -1,4 +1,5 @@
-//! How long planning takes, from opening the header of a 27B `qwen35` model with an MTP block to the printed plan.
+//! How long planning takes, from opening the header of a model with an MTP block to the printed plan. The models
+//! are the 27B `qwen35` and the 35B `qwen35moe`.
 //!
 //! The headers stay in `target/tmp`, so that `piebald plan` can be tried on them.
 
@@ -7,7 +8,7 @@ mod header;
 
 use std::{path::Path, time::Instant};
 
-use header::{Header, LARGE};
+use header::{Header, LARGE, LARGE_MIXTURE};
 use piebald::{
     DType, Result,
     engine::{EngineOptions, Setup},
@@ -20,18 +21,20 @@ const REFERENCE: &str = include_str!("../crates/cuda-sim/rigs/5060ti-3060.toml")
 const THREE_CARDS: &str = include_str!("../crates/cuda-sim/rigs/2080ti-3090-4070.toml");
 
 fn main() -> Result<()> {
+    let dense = |dtype| ("27b", Header { architecture: "qwen35", dtype, ..LARGE });
     let cases = [
-        ("fits as it is", DType::Q5_K, REFERENCE, "auto", None),
-        ("must be narrowed", DType::Q8_0, REFERENCE, "auto", None),
-        ("must reach 40 tokens/s", DType::Q5_K, REFERENCE, "auto", Some(40.0)),
-        ("can't reach 100 tokens/s", DType::Q8_0, REFERENCE, "auto", Some(100.0)),
-        ("must be offloaded", DType::Q5_K, REFERENCE, "cuda:1", None),
-        ("must be narrowed on three cards", DType::F16, THREE_CARDS, "auto", None),
+        ("fits as it is", dense(DType::Q5_K), REFERENCE, "auto", None),
+        ("must be narrowed", dense(DType::Q8_0), REFERENCE, "auto", None),
+        ("must reach 40 tokens/s", dense(DType::Q5_K), REFERENCE, "auto", Some(40.0)),
+        ("can't reach 100 tokens/s", dense(DType::Q8_0), REFERENCE, "auto", Some(100.0)),
+        ("must be offloaded", dense(DType::Q5_K), REFERENCE, "cuda:1", None),
+        ("must be narrowed on three cards", dense(DType::F16), THREE_CARDS, "auto", None),
+        ("must move experts", ("35b", LARGE_MIXTURE), REFERENCE, "auto", None),
     ];
     println!("{:<32} {:>8} {:>20}", "the model", "seconds", "with alternatives");
-    for (case, dtype, rig, devices, target_tps) in cases {
-        let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("27b-{dtype}.gguf"));
-        Header { architecture: "qwen35", dtype, mtp: true, ..LARGE }.write(&path);
+    for (case, (name, header), rig, devices, target_tps) in cases {
+        let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{name}-{}.gguf", header.dtype));
+        Header { mtp: true, ..header }.write(&path);
         let time = |alternatives| -> Result<f64> {
             let start = Instant::now();
             let model = Model::open(&path, Access::HeadersOnly)?;

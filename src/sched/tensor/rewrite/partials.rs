@@ -10,9 +10,16 @@ use crate::{BinaryOp, DeviceId, NodeId, Result};
 #[derive(Clone)]
 pub(super) struct Partials {
     pub terms: Vec<(DeviceId, NodeId)>,
-    /// Where whole experts are dealt out, each element is zero in all terms but one. This has the old node of the
-    /// chosen experts, and those that each term is of.
-    dealt: Option<(NodeId, Vec<(DeviceId, Range<usize>)>)>,
+    dealt: Option<Dealing>,
+}
+
+/// Whole experts that are dealt out. Each element of a product with them is zero in all terms but one.
+#[derive(Clone, PartialEq)]
+struct Dealing {
+    /// The old node of the chosen experts.
+    indices: NodeId,
+    /// For each term: where it is, and of which experts.
+    hands: Vec<(DeviceId, Range<usize>)>,
 }
 
 impl Rewrite<'_> {
@@ -82,11 +89,12 @@ impl Rewrite<'_> {
     }
 
     /// How a product's experts are dealt out, if they are.
-    fn dealing(&self, id: NodeId) -> Option<(NodeId, Vec<(DeviceId, Range<usize>)>)> {
+    fn dealing(&self, id: NodeId) -> Option<Dealing> {
         let node = self.old.at(id);
         let cut =
             self.cut_along(node.sources[0], 2).filter(|_| matches!(node.op(), Some(Op::MulMatId(_))))?;
-        Some((node.sources[2], cut.pieces.iter().map(|piece| (piece.device, piece.range.clone())).collect()))
+        let hands = cut.pieces.iter().map(|piece| (piece.device, piece.range.clone())).collect();
+        Some(Dealing { indices: node.sources[2], hands })
     }
 
     /// Has each device multiply by the experts that it has: its own term of `x`, or else all of the second source.
