@@ -6,6 +6,7 @@ mod cpu;
 mod cuda;
 mod dtype;
 mod engine;
+mod families;
 mod files;
 mod model;
 mod packaging;

@@ -34,7 +34,8 @@ fn corpus() -> Vec<&'static str> {
 /// Every run of up to five bytes in the texts merges, so any misplaced word boundary changes the tokens.
 fn eager_byte_pairs(metadata: &mut Metadata, pre_tokenizer: &str) {
     let mut merges = Vec::new();
-    for len in 2..=5 {
+    // This llama.cpp merges even a word that is a token under `gpt-4o`, which is the same only for two bytes.
+    for len in 2..=if pre_tokenizer == "gpt-4o" { 2 } else { 5 } {
         let runs: BTreeSet<_> = corpus().into_iter().flat_map(|text| text.as_bytes().windows(len)).collect();
         // llama.cpp takes any token spelled `</s>` for a control token.
         let runs = runs.into_iter().filter(|run| !run.windows(2).any(|pair| pair == b"/s"));
@@ -83,8 +84,9 @@ fn checked_tokens(label: &str, edit: impl FnOnce(&mut Metadata)) -> Vec<Vec<u32>
     let ours: Vec<_> = corpus().into_iter().map(|text| tokenizer.encode_raw(text).unwrap()).collect();
     let theirs = llama_cpp::tokenize(&path, &corpus());
     for (index, text) in corpus().into_iter().enumerate() {
-        // This llama.cpp approximates Tekken's pattern without its marks. Ours is Mistral's own.
-        if (label, text) != ("tekken", MARKS) {
+        // This llama.cpp approximates two patterns without their marks, and merges every word under `gpt-4o`. Ours
+        // are the publishers' own rules.
+        if !matches!((label, text), ("tekken" | "gpt-4o", MARKS) | ("gpt-4o", "unmergeable")) {
             assert_eq!(ours[index], theirs[index], "{label}: {text:?}");
         }
     }
@@ -94,15 +96,16 @@ fn checked_tokens(label: &str, edit: impl FnOnce(&mut Metadata)) -> Vec<Vec<u32>
 #[test]
 fn every_pre_tokenizer_agrees_with_llama_cpp() {
     let check = |name| checked_tokens(name, |metadata| eager_byte_pairs(metadata, name));
-    let families = ["gpt-2", "smollm", "llama-bpe", "smaug-bpe", "tekken", "qwen2", "qwen35"].map(check);
+    let families =
+        ["gpt-2", "smollm", "llama-bpe", "smaug-bpe", "tekken", "qwen2", "qwen35", "gpt-4o"].map(check);
     assert_eq!(
         BTreeSet::from_iter(&families).len(),
         families.len(),
         "the texts must tell the families apart"
     );
     assert_eq!(
-        ["llama3", "llama-v3", "deepseek-r1-qwen", "refact"].map(check),
-        [2, 2, 5, 1].map(|at| families[at].clone())
+        ["llama3", "llama-v3", "pixtral", "deepseek-r1-qwen", "refact"].map(check),
+        [2, 2, 2, 5, 1].map(|at| families[at].clone())
     );
 }
 
@@ -115,6 +118,35 @@ fn sentencepiece_agrees_with_llama_cpp() {
         metadata.set("tokenizer.ggml.add_bos_token", false);
     });
     assert_eq!((plain[0][0], bare[0].contains(&1)), (1, false));
+}
+
+/// Gemma 4's kind of vocabulary: the pieces of [`sentencepiece`], with merges in place of scores.
+fn character_pairs(metadata: &mut Metadata) {
+    sentencepiece(metadata);
+    let mut tokens: Vec<String> = metadata.required("tokenizer.ggml.tokens").unwrap();
+    let mut kinds: Vec<i32> = metadata.required("tokenizer.ggml.token_type").unwrap();
+    tokens.extend(["\n", "\n\n"].map(String::from));
+    kinds.resize(tokens.len(), NORMAL);
+    let pieces = tokens.iter().zip(&kinds).filter(|(_, kind)| **kind == NORMAL);
+    let merges = pieces.filter_map(|(piece, _)| {
+        let (middle, _) = piece.char_indices().nth(piece.chars().count() / 2).filter(|&(at, _)| at > 0)?;
+        Some(format!("{} {}", &piece[..middle], &piece[middle..]))
+    });
+    metadata.set("tokenizer.ggml.merges", merges.collect::<Vec<_>>());
+    metadata.retain(|key| key != "tokenizer.ggml.scores");
+    metadata.set("tokenizer.ggml.model", "gemma4");
+    metadata.set("tokenizer.ggml.tokens", tokens);
+    metadata.set("tokenizer.ggml.token_type", kinds);
+    metadata.set("tokenizer.ggml.bos_token_id", 1u32);
+    metadata.set("tokenizer.ggml.add_bos_token", false);
+}
+
+#[test]
+fn gemma4s_merges_agree_with_llama_cpp_and_always_open_the_text() {
+    let tokens = checked_tokens("gemma4", character_pairs);
+    assert!(tokens.iter().all(|tokens| tokens[0] == 1));
+    let tokenizer = tokenizer_with(character_pairs).unwrap();
+    assert_eq!([1, 3].map(|text| tokenizer.decode(&tokens[text])), [TEXTS[1], TEXTS[3]]);
 }
 
 fn streamed(tokenizer: &Tokenizer, tokens: &[u32]) -> Vec<String> {
@@ -153,6 +185,17 @@ fn an_answer_ends_at_the_end_of_a_turn_or_of_a_document() {
     let tokenizer = tokenizer_with(|_| {}).unwrap();
     let ends: Vec<_> = (0..384).filter(|&token| tokenizer.is_end(token)).collect();
     assert_eq!(ends, [vocabulary::END_OF_TEXT, vocabulary::TURN_END]);
+}
+
+#[test]
+fn the_marks_between_an_answers_sections_are_printed_and_do_not_end_it() {
+    let controls = ["<|channel|>", "<|end|>", "<channel|>", "<|return|>", "<end_of_turn>", "<turn|>"];
+    let extra = controls.map(|token| (token.to_owned(), CONTROL));
+    let tokenizer = tokenizer_with(|metadata| vocabulary::byte_pairs(metadata, &[], &extra)).unwrap();
+    let tokens: Vec<_> = (259..265).collect();
+    assert_eq!(tokenizer.decode(&tokens), controls[..3].concat());
+    assert!(tokens.iter().all(|&token| tokenizer.is_end(token) == (token >= 262)));
+    assert!(tokenizer.encode(&controls.concat()).unwrap().iter().all(|&token| token < 256));
 }
 
 #[test]

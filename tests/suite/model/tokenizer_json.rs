@@ -10,7 +10,8 @@ use piebald::{
 use serde_json::{Value, json};
 
 use super::{assert_refused, tokenizer::TEXTS};
-use crate::support::{GPT2, SMOLLM2, downloaded, scratch};
+use crate::families::folders::gemma3_with_vocabulary;
+use crate::support::{GPT2, SMOLLM2, command::piebald, downloaded, llama_cpp, scratch};
 
 fn tokenizer_in(folder: &Path) -> Result<Tokenizer> {
     Model::open(folder, Access::HeadersOnly)?.tokenizer()
@@ -88,6 +89,33 @@ fn byte_fallback_agrees_and_settings_come_from_the_files_beside_it() {
 
     fs::write(folder.path().join("chat_template.jinja"), "\u{FEFF}{{ messages[0].content }}\r\n").unwrap();
     assert_eq!(tokenizer_in(folder.path()).unwrap().encode_chat(&[Message::user("t")]).unwrap(), [1, 263]);
+}
+
+/// Gemma 3's has a step that does nothing, a run of spaces among its added tokens, and a token past the embeddings.
+#[test]
+fn gemmas_vocabulary_decodes_its_spaces_and_is_written_to_gguf() {
+    let mut vocabulary = with_byte_fallback();
+    vocabulary["normalizer"] = json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"});
+    vocabulary["pre_tokenizer"] = json!({"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": false});
+    let added = vocabulary["added_tokens"].as_array_mut().unwrap();
+    for (id, content, special) in [(265, "▁▁", false), (266, "<image_soft_token>", true)] {
+        let mut token = added[0].clone();
+        (token["id"], token["content"], token["special"]) = (json!(id), json!(content), json!(special));
+        added.push(token);
+    }
+    let (folder, files) = (scratch(), scratch());
+    gemma3_with_vocabulary(folder.path(), 266);
+    fs::write(folder.path().join("tokenizer.json"), vocabulary.to_string()).unwrap();
+    fs::write(folder.path().join("tokenizer_config.json"), json!({"bos_token": "<s>"}).to_string()).unwrap();
+    let (tokenizer, converted) = (checked(folder.path()), files.path().join("model.gguf"));
+    piebald("quantize").model(&folder).option("-o", &converted).succeeds();
+
+    let tokens = tokenizer.encode(TEXTS[1]).unwrap();
+    assert!(tokens.contains(&265));
+    assert_eq!(llama_cpp::tokenize(&converted, &[TEXTS[1]]), [&tokens[..]]);
+    for tokenizer in [tokenizer, tokenizer_in(&converted).unwrap()] {
+        assert_eq!(tokenizer.decode(&tokens), TEXTS[1]);
+    }
 }
 
 #[test]

@@ -7,6 +7,7 @@ pub mod llama_cpp;
 pub mod llama_server;
 pub mod logits;
 pub mod mixture;
+pub mod modes;
 pub mod mtp;
 pub mod on_rig;
 pub mod tiny;
