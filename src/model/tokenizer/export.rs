@@ -76,7 +76,7 @@ impl Tokenizer {
     fn token_table(&self, vocabulary: usize, unknown: Option<u32>) -> Result<(Vec<String>, Vec<i32>)> {
         let added = self.pipeline.get_added_vocabulary().get_added_tokens_decoder();
         // Gemma 3's text models have no row for the image token, which the whole family's tokenizer has.
-        let is_needed = |id: &u32| !added.get(id).is_some_and(|added| added.content == "<image_soft_token>");
+        let is_needed = |id: &u32| added.get(id).is_none_or(|added| added.content != "<image_soft_token>");
         let highest = self.pipeline.get_vocab(true).into_values().filter(is_needed).max().unwrap_or(0);
         if highest as usize >= vocabulary {
             return Err(refuse(format!(
