@@ -6,6 +6,7 @@ use piebald::DType;
 
 use crate::support::{
     command::{Finished, THREE_CARDS, TWO_CARDS, simulated},
+    mixture::MIXTURES,
     scratch,
     tiny::Tiny,
 };
@@ -106,4 +107,21 @@ fn a_layer_in_tensor_mode_takes_eight_kernels_on_a_card_or_seven_with_a_delta_ne
     // Every second layer of this model has attention.
     let [two, three, four] = [2, 3, 4].map(|layers| kernels("qwen35", layers));
     assert_eq!([added(two, three), added(three, four)], [[7, 7], [8, 8]]);
+}
+
+#[test]
+fn a_token_of_a_mixture_is_one_graph_on_each_card_with_two_exchanges_a_layer() {
+    let folder = scratch();
+    for architecture in MIXTURES {
+        let model = Tiny { dtype: DType::Q8_0, ..Tiny::mixture(architecture) }.write(&folder);
+        let count = per_token(&model, "--split-mode tensor --tensor-split 1,1 --slice-types q8_0,q4_0");
+        assert_is_steady(&count);
+        assert_eq!(count("/peer_copies"), 0);
+        for card in 0..2 {
+            let count = |counter| count(&format!("/devices/{card}/{counter}"));
+            assert_eq!([count("graph_launches"), count("kernel_launches")], [1, 0], "{architecture}");
+            assert_eq!(count("by_kernel/exchange/in_graphs"), 6, "{architecture}");
+            assert_eq!(count("by_kernel/matvec_experts/in_graphs"), 4, "{architecture}");
+        }
+    }
 }
