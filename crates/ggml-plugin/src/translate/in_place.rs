@@ -2,27 +2,13 @@
 //!
 //! They can't be left to ggml. Its scheduler would give them to the CPU with the destination still here.
 
-use piebald::{NodeId, Result, UnaryOp};
+use piebald::{NodeId, Result};
 
 use super::ops::check_known;
 use super::{Translator, dtype_of};
 use crate::snapshot::Step;
 
 impl Translator<'_> {
-    /// Takes away the excess over each bound, so values between them are untouched.
-    pub(super) fn clamp(&mut self, step: &Step) -> Result<NodeId> {
-        let [x] = self.sources(step, 2)?;
-        let under = self.graph.scale(x, -1.0, step.float_param(0))?;
-        let under = self.graph.unary(UnaryOp::Relu, under)?;
-        let raised = self.graph.add(x, under)?;
-        if step.float_param(1) == f32::INFINITY {
-            return Ok(raised);
-        }
-        let over = self.graph.scale(x, 1.0, -step.float_param(1))?;
-        let over = self.graph.unary(UnaryOp::Relu, over)?;
-        self.graph.sub(raised, over)
-    }
-
     pub(super) fn fill(&mut self, step: &Step) -> Result<NodeId> {
         check_known(step, 1, 1)?;
         let value = self.constant("fill", vec![step.float_param(0)])?;

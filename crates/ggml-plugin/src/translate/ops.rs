@@ -71,7 +71,10 @@ impl Translator<'_> {
                 let [x] = self.sources(step, 0)?;
                 self.graph.argmax(x)
             }
-            "CLAMP" => self.clamp(step),
+            "CLAMP" => {
+                let [x] = self.sources(step, 2)?;
+                self.graph.clamp(x, step.float_param(0), step.float_param(1))
+            }
             "FILL" => self.fill(step),
             "SET" => self.patch(step, false),
             "ACC" => self.patch(step, true),
