@@ -11,14 +11,14 @@ const NAMING: Naming = Naming {
     wrappers: &["transformer."],
     outer: &[("wte", "token_embd"), ("wpe", "position_embd"), ("ln_f", "output_norm"), ("lm_head", "output")],
     layers: "h.",
-    inner: &[
+    inner: &[&[
         ("ln_1", "attn_norm"),
         ("attn.c_attn", "attn_qkv"),
         ("attn.c_proj", "attn_output"),
         ("ln_2", "ffn_norm"),
         ("mlp.c_fc", "ffn_up"),
         ("mlp.c_proj", "ffn_down"),
-    ],
+    ]],
     experts: &[],
     predictor: &[],
     ignored: &[],

@@ -13,13 +13,8 @@ pub(super) const GPT_OSS: ModelType = ModelType { name: "gpt_oss", section: None
 
 const NAMING: Naming = Naming {
     inner: &[
-        ("input_layernorm", "attn_norm"),
-        ("self_attn.q_proj", "attn_q"),
-        ("self_attn.k_proj", "attn_k"),
-        ("self_attn.v_proj", "attn_v"),
-        ("self_attn.o_proj", "attn_output"),
-        ("self_attn.sinks", "attn_sinks.weight"),
-        ("post_attention_layernorm", "post_attention_norm"),
+        llama_hf::ATTENTION,
+        &[("self_attn.sinks", "attn_sinks.weight"), ("post_attention_layernorm", "post_attention_norm")],
     ],
     experts: &[
         ("mlp.router", "ffn_gate_inp"),

@@ -14,23 +14,23 @@ pub(super) const MISTRAL: ModelType = ModelType { name: "mistral", ..LLAMA };
 pub(super) const QWEN2: ModelType = ModelType { name: "qwen2", ..LLAMA };
 pub(super) const QWEN3: ModelType = ModelType { name: "qwen3", ..LLAMA };
 
+pub(super) const ATTENTION: &[(&str, &str)] = &[
+    ("input_layernorm", "attn_norm"),
+    ("self_attn.q_proj", "attn_q"),
+    ("self_attn.k_proj", "attn_k"),
+    ("self_attn.v_proj", "attn_v"),
+    ("self_attn.q_norm", "attn_q_norm"),
+    ("self_attn.k_norm", "attn_k_norm"),
+    ("self_attn.o_proj", "attn_output"),
+];
+pub(super) const FEED_FORWARD: &[(&str, &str)] =
+    &[("mlp.gate_proj", "ffn_gate"), ("mlp.up_proj", "ffn_up"), ("mlp.down_proj", "ffn_down")];
+
 pub(super) const NAMING: Naming = Naming {
     wrappers: &["model."],
     outer: &[("embed_tokens", "token_embd"), ("norm", "output_norm"), ("lm_head", "output")],
     layers: "layers.",
-    inner: &[
-        ("input_layernorm", "attn_norm"),
-        ("self_attn.q_proj", "attn_q"),
-        ("self_attn.k_proj", "attn_k"),
-        ("self_attn.v_proj", "attn_v"),
-        ("self_attn.q_norm", "attn_q_norm"),
-        ("self_attn.k_norm", "attn_k_norm"),
-        ("self_attn.o_proj", "attn_output"),
-        ("post_attention_layernorm", "ffn_norm"),
-        ("mlp.gate_proj", "ffn_gate"),
-        ("mlp.up_proj", "ffn_up"),
-        ("mlp.down_proj", "ffn_down"),
-    ],
+    inner: &[ATTENTION, FEED_FORWARD, &[("post_attention_layernorm", "ffn_norm")]],
     experts: &[],
     predictor: &[],
     ignored: &[],

@@ -5,7 +5,7 @@
 
 use serde_json::json;
 
-use super::{experts_hf, layer_types_hf, rope_hf};
+use super::{experts_hf, layer_types_hf, llama_hf, rope_hf};
 use crate::model::checkpoint::{ConfigJson, ModelType, Naming, Regroup, Translation, Weight};
 use crate::{Result, RopeSections, io::FileTensor};
 
@@ -21,26 +21,20 @@ const NAMING: Naming = Naming {
     outer: &[("embed_tokens", "token_embd"), ("norm", "output_norm"), ("lm_head", "output")],
     layers: "layers.",
     inner: &[
-        ("input_layernorm", "attn_norm"),
-        ("self_attn.q_proj", "attn_q"),
-        ("self_attn.k_proj", "attn_k"),
-        ("self_attn.v_proj", "attn_v"),
-        ("self_attn.q_norm", "attn_q_norm"),
-        ("self_attn.k_norm", "attn_k_norm"),
-        ("self_attn.o_proj", "attn_output"),
-        ("linear_attn.in_proj_qkv.weight", "attn_qkv.weight"),
-        ("linear_attn.in_proj_z.weight", "attn_gate.weight"),
-        ("linear_attn.in_proj_a.weight", "ssm_alpha.weight"),
-        ("linear_attn.in_proj_b.weight", "ssm_beta.weight"),
-        ("linear_attn.conv1d.weight", "ssm_conv1d.weight"),
-        ("linear_attn.dt_bias", "ssm_dt.bias"),
-        ("linear_attn.A_log", "ssm_a"),
-        ("linear_attn.norm.weight", "ssm_norm.weight"),
-        ("linear_attn.out_proj.weight", "ssm_out.weight"),
-        ("post_attention_layernorm", "post_attention_norm"),
-        ("mlp.gate_proj", "ffn_gate"),
-        ("mlp.up_proj", "ffn_up"),
-        ("mlp.down_proj", "ffn_down"),
+        llama_hf::ATTENTION,
+        llama_hf::FEED_FORWARD,
+        &[
+            ("linear_attn.in_proj_qkv.weight", "attn_qkv.weight"),
+            ("linear_attn.in_proj_z.weight", "attn_gate.weight"),
+            ("linear_attn.in_proj_a.weight", "ssm_alpha.weight"),
+            ("linear_attn.in_proj_b.weight", "ssm_beta.weight"),
+            ("linear_attn.conv1d.weight", "ssm_conv1d.weight"),
+            ("linear_attn.dt_bias", "ssm_dt.bias"),
+            ("linear_attn.A_log", "ssm_a"),
+            ("linear_attn.norm.weight", "ssm_norm.weight"),
+            ("linear_attn.out_proj.weight", "ssm_out.weight"),
+            ("post_attention_layernorm", "post_attention_norm"),
+        ],
     ],
     experts: experts_hf::QWEN_NAMES,
     predictor: &[

@@ -21,7 +21,8 @@ pub(in crate::model) struct Naming {
     pub outer: Pairs,
     /// Comes before a layer's number.
     pub layers: &'static str,
-    pub inner: Pairs,
+    /// What a layer has, in lists that families may share.
+    pub inner: &'static [Pairs],
     /// What a layer has if it is a mixture of experts. `*` stands for one expert's number.
     pub experts: Pairs,
     /// What a prediction block has beside its layers. It is empty if the family has no such block.
@@ -99,7 +100,7 @@ impl Names {
         let first = in_predictor.map_or(0, |_| self.layers);
         match in_layer(layers, name) {
             Some((layer, name)) => {
-                let name = find(inner, name).or_else(|| find(experts, name))?;
+                let name = inner.iter().chain([&experts]).find_map(|pairs| find(pairs, name))?;
                 Some(format!("blk.{}.{name}", first.checked_add(layer)?))
             }
             None if in_predictor.is_some() => Some(format!("blk.{first}.{}", find(predictor, name)?)),
@@ -114,7 +115,7 @@ impl Names {
         let Some((layer, name)) = in_layer("blk.", name) else {
             return Some(format!("{}{}", self.body, find(outer, name)?));
         };
-        let own = || find(inner, name).or_else(|| find(experts, name));
+        let own = || inner.iter().chain([&experts]).find_map(|pairs| find(pairs, name));
         Some(match (layer.checked_sub(self.layers), find(predictor, name)) {
             (None, _) => format!("{}{layers}{layer}.{}", self.body, own()?),
             (Some(layer), None) => format!("{PREDICTOR}{layers}{layer}.{}", own()?),
