@@ -10,10 +10,11 @@ use piebald::DType;
 use tempfile::TempDir;
 
 use crate::support::{
-    command::{TWO_CARDS, piebald, simulated},
+    command::piebald,
     llama_cpp,
     logits::Logits,
     mixture::MIXTURES,
+    modes::assert_agrees_in,
     scratch,
     tiny::{Contents, Tiny},
 };
@@ -43,20 +44,7 @@ fn on_cpu(model: &Path) -> Logits {
 
 /// `expected` is for 101 tokens.
 fn assert_in_modes(model: &Path, expected: &Logits, modes: &[&str]) {
-    for (batch, count) in [(1, 6), (4, 9), (100, 101)] {
-        let expected = Logits(expected.0[..count].to_vec());
-        for mode in modes {
-            let line = format!("logits -b {batch} --tensor-split 1,1 {mode}");
-            for (place, command) in [
-                ("the CPU", piebald(&line).words("--devices cpu,cpu")),
-                ("cards", simulated(TWO_CARDS, &line)),
-            ] {
-                let kl = command.model(model).logits(&tokens(count)).mean_kl(&expected);
-                println!("{line} on {place}: KL {kl:.7}");
-                assert!(kl < KL, "{model:?} with {line} has a KL divergence of {kl} on {place}");
-            }
-        }
-    }
+    assert_agrees_in(modes, model, &tokens(101), expected, KL);
 }
 
 #[test]
