@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, VecDeque};
 use super::ngram::{Guess, LONGEST};
 
 /// The chance that a drafter is right, before any has been seen.
-const DRAFTER_CHANCE: f64 = 0.7;
+pub(super) const DRAFTER_CHANCE: f64 = 0.7;
 /// The same for a match of 2 to 3 tokens, of 4 to 7, and so on.
 const NGRAM_CHANCES: [f64; LONGEST.ilog2() as usize] = [0.3, 0.5, 0.7, 0.85, 0.95];
 /// Those guesses count as this many drafts.

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{DraftKind, EngineOptions, Speculation};
+use super::{DraftKind, EngineOptions, Speculation, pacing::DRAFTER_CHANCE};
 use crate::model::{DraftHead, Model, Output, PassShape, Readout};
 use crate::plan::{self, Plan, PlanOptions, Rig};
 use crate::{Error, Graph, Result, TensorSpec};
@@ -41,7 +41,7 @@ impl Setup {
     ///
     /// The model keeps the split and the types that it would have without speculation, and so its very logits. If the
     /// drafter has room only with another split, it takes that, with a warning. A drafter that would change the
-    /// model's types, or put more layers on the CPU, is left out with a warning.
+    /// model's types, or put more layers on the CPU, or lose more time than it wins by moving experts there, is left out with a warning.
     pub fn plan(
         name: &str,
         model: &Model,
@@ -71,8 +71,8 @@ impl Setup {
                 options.cache.rollback =
                     options.cache.rollback.saturating_add(asked.most_drafts().min(checked));
             }
-            if let Some(plan) = setup.beside(name, &model, &options, output, (rig, pins))? {
-                setup = Self { model, options, plan };
+            if let Some(found) = setup.beside(name, &model, &options, output, (rig, pins))? {
+                setup = found;
                 break;
             }
             left_out.push(what_it_adds(&model)?);
@@ -97,7 +97,7 @@ impl Setup {
         Ok(setup)
     }
 
-    /// The plan for `model`, which is this setup's plain one with a drafter or with more states, if that fits.
+    /// The setup for `model`, which is this setup's plain one with a drafter or with more states, if that fits.
     fn beside(
         &self,
         name: &str,
@@ -105,10 +105,10 @@ impl Setup {
         options: &EngineOptions,
         output: Output,
         (rig, pins): (&Rig, &PlanOptions),
-    ) -> Result<Option<Plan>> {
+    ) -> Result<Option<Self>> {
         let (plain, own) = (&self.plan, &self.plan.models[0]);
         if !model.has_drafter() && options.cache == self.options.cache {
-            return Ok(Some(plain.clone()));
+            return Ok(Some(Self { model: model.clone(), options: options.clone(), plan: plain.clone() }));
         }
         let mut workloads = vec![model.workload(name, options, output)?];
         if let Some(draft) = model.draft_model() {
@@ -129,10 +129,7 @@ impl Setup {
             };
             let (target, draft) = (&plan.models[0], plan.models.get(1));
             let keeps_up = plan.reaches_target || !plain.reaches_target;
-            // N-grams seldom match, so they must be asked for to be worth slowing every other token.
-            let is_wanted = model.has_drafter() || options.speculation.kind != DraftKind::Auto;
             if !keeps_up
-                || (!is_wanted && target.options.host_experts > own.options.host_experts)
                 || !(is_alike || target.is_as_fine_as(own))
                 || draft.is_some_and(|draft| draft.options.host_layers > 0)
             {
@@ -149,9 +146,21 @@ impl Setup {
             plan.models[0].prediction.decode_tps = seconds(&plan, &token.graph, options, rig)?.recip();
             plan.prediction = plan.models[0].prediction;
             plan.alternatives.clone_from(&plain.alternatives);
-            return Ok(Some(plan));
+            let setup = Self { model: model.clone(), options: options.clone(), plan };
+            return Ok(setup.is_worth_its_room(plain, rig)?.then_some(setup));
         }
         Ok(None)
+    }
+
+    /// Speculation that wasn't asked for may send more experts to main memory only if its drafter wins that time back.
+    /// N-grams match too seldom to count on.
+    fn is_worth_its_room(&self, plain: &Plan, rig: &Rig) -> Result<bool> {
+        let is_asked = self.options.speculation.kind != DraftKind::Auto || self.model.draft_model().is_some();
+        if is_asked || self.plan.models[0].options.host_experts <= plain.models[0].options.host_experts {
+            return Ok(true);
+        }
+        let speed = self.predict(rig, DRAFTER_CHANCE)?.filter(|_| self.model.has_drafter());
+        Ok(speed.is_some_and(|speed| speed.tps > plain.prediction.decode_tps))
     }
 
     /// Where the tensors go, for [`Engine::load`](super::Engine::load).

@@ -69,7 +69,7 @@ pub struct PlanOptions {
     pub output_type: Option<DType>,
     /// The position of the main device, which is then always used.
     pub main: Option<usize>,
-    /// How many layers' experts are in main memory. `None` leaves that open, and as few go as will do.
+    /// How many layers' experts are in main memory. `None` leaves that open.
     pub host_experts: Option<usize>,
     /// Whether the CPU takes those as a share of every layer, or else has whole layers'. `None` takes the faster.
     pub spreads_experts: Option<bool>,

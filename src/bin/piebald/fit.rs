@@ -23,7 +23,7 @@ pub struct FitOptions {
     /// Give up as little quality as it takes to decode X tokens per second
     #[arg(long, value_name = "X", allow_negative_numbers = true, value_parser = values::positive)]
     target_tps: Option<f64>,
-    /// Keep the experts of N layers in main memory, also -ncmoe [default: as few as will fit]
+    /// Keep the experts of N layers in main memory, also -ncmoe [default: planned]
     #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = values::count_in(0..=usize::MAX >> 1))]
     n_cpu_moe: Option<usize>,
     /// Keep all experts there, also -cmoe

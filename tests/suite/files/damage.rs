@@ -64,7 +64,14 @@ fn read_tensors(path: &Path) -> Result<()> {
         assert!(!value.to_string().contains(char::is_control));
     }
     for tensor in file.tensors() {
-        assert_eq!(tensor.data()?.len(), tensor.byte_len());
+        let len = match tensor.is_converted() {
+            true => {
+                tensor.shape().iter().product::<usize>() / tensor.dtype()?.block_len()
+                    * tensor.dtype()?.block_bytes()
+            }
+            false => tensor.byte_len(),
+        };
+        assert_eq!(tensor.data()?.len(), len);
     }
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! Plans for mixtures of experts.
 
 use piebald::{BufferType, DType, SplitMode, plan::Plan};
+use serde_json::Value;
 
 use super::{card, planned, reference_rig, rig, workload};
 use crate::support::{
@@ -8,6 +9,8 @@ use crate::support::{
     header::{Experts, Header, LARGE, LARGE_MIXTURE},
     scratch,
 };
+
+const RIG: &str = "crates/cuda-sim/rigs/5060ti-3060.toml";
 
 /// Mixtral 8x7B.
 const WIDE_EXPERTS: Header = Header {
@@ -34,7 +37,7 @@ fn in_main_memory(plan: &Plan) -> Vec<&str> {
 }
 
 #[test]
-fn a_mixture_that_does_not_fit_keeps_its_types_and_moves_as_few_experts_as_will_do() {
+fn a_mixture_that_does_not_fit_keeps_its_types_and_moves_only_experts() {
     let (model, rig) = (workload(LARGE_MIXTURE, 32768), reference_rig());
     let plan = planned(&model, &rig, |_| {});
     assert!(plan.devices.iter().all(|device| device.types == [DType::Q6_K]), "{plan}");
@@ -42,9 +45,12 @@ fn a_mixture_that_does_not_fit_keeps_its_types_and_moves_as_few_experts_as_will_
     assert!(options.host_layers == 0 && (1..=8).contains(&options.host_experts), "{plan}");
     assert!(!moved.is_empty() && moved.iter().all(|name| name.ends_with("_exps.weight")), "{moved:?}");
 
-    // With one layer's fewer, the types would have to give.
-    let tighter = planned(&model, &rig, |pins| pins.host_experts = Some(options.host_experts - 1));
-    assert!(tighter.weight_error > plan.weight_error, "{tighter}");
+    // With one layer's more or fewer, the speed or the types would have to give.
+    for count in [options.host_experts - 1, options.host_experts + 1] {
+        let other = planned(&model, &rig, |pins| pins.host_experts = Some(count));
+        let is_slower = other.prediction.decode_tps < plan.prediction.decode_tps;
+        assert!(is_slower || other.weight_error > plan.weight_error, "{other}");
+    }
     assert_eq!(in_main_memory(&planned(&model, &rig, |pins| pins.host_experts = Some(0))), [""; 0]);
 }
 
@@ -85,12 +91,27 @@ fn whole_layers_go_only_when_all_experts_have_and_no_type_fits() {
 }
 
 #[test]
+fn a_drafter_moves_more_experts_only_if_that_gains_or_it_is_asked_for() {
+    let folder = scratch();
+    let path = folder.path().join("header.gguf");
+    Header { mtp: true, ..LARGE_MIXTURE }.write(&path);
+    let [plain, auto, asked] = ["none", "auto", "draft-mtp"].map(|kind| {
+        let line = format!("plan --json -sm tensor -c 32768 --spec-type {kind} --rig {RIG}");
+        piebald(&line).model(&path).succeeds().json()
+    });
+    let moved = |plan: &Value| plan["models"][0]["n_cpu_moe"].as_u64().unwrap();
+    let speed = |plan: &Value| plan["predicted_speculative_tps"].as_f64().or(plan["predicted_tps"].as_f64());
+    assert!(moved(&asked) > moved(&plain) && asked["speculation"]["type"] == "draft-mtp", "{asked}");
+    assert!(speed(&auto) >= speed(&plain), "{auto}\n{plain}");
+}
+
+#[test]
 fn the_command_pins_the_experts_as_llama_cpp_does() {
     let folder = scratch();
     let plan = |header: Header, flags: &str| {
-        let (path, rig) = (folder.path().join("header.gguf"), "crates/cuda-sim/rigs/5060ti-3060.toml");
+        let path = folder.path().join("header.gguf");
         Header { layers: 8, ..header }.write(&path);
-        piebald(&format!("plan --json -sm tensor --rig {rig} {flags}")).model(path).succeeds()
+        piebald(&format!("plan --json -sm tensor --rig {RIG} {flags}")).model(path).succeeds()
     };
     for (flags, layers, mode) in [
         ("", 0, "layers"),
@@ -102,7 +123,7 @@ fn the_command_pins_the_experts_as_llama_cpp_does() {
         let json = plan(LARGE_MIXTURE, flags).json();
         assert_eq!(
             [&json["models"][0]["n_cpu_moe"], &json["models"][0]["cpu_moe_mode"]],
-            [&layers.into(), &mode.into()] as [&serde_json::Value; 2]
+            [&layers.into(), &mode.into()] as [&Value; 2]
         );
         let on_cpu = json["devices"][2]["weight_bytes"].as_f64().unwrap_or(0.0);
         assert!(
