@@ -21,6 +21,7 @@ STAGES: dict[str, tuple[int, Stage]] = {
     "exchange": (3, decoding.exchange),
     "model": (8, correctness.model),
     "qwen35": (7, correctness.qwen35),
+    "experts": (5, correctness.experts),
     "passes": (6, correctness.passes),
     "compute-sanitizer": (18, sanitizer.all_tools),
     "copy": (2, speed.copy),

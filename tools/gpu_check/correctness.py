@@ -5,7 +5,7 @@ import math
 import struct
 from dataclasses import dataclass, replace
 
-from .models import F16, Llama, Qwen35
+from .models import F16, Llama, Mixtral, Qwen35
 from .report import Result, Status, table
 from .run import Run, StageError, Word
 
@@ -136,6 +136,22 @@ def model(run: Run) -> list[Result]:
 def qwen35(run: Run) -> list[Result]:
     wanted = [setting for setting in settings(run) if not {"row", "layer"} & set(setting.slices.split())]
     return against_reference("qwen35", small_qwen35(run), wanted[1::2] if run.is_rehearsal else wanted)
+
+
+def experts(run: Run) -> list[Result]:
+    """A batch of 16 is long enough for experts in main memory to be uploaded."""
+    width, neurons = (64, 192) if run.is_rehearsal else (1024, 768)
+    shape = Mixtral(
+        2, width, neurons, heads=2 if run.is_rehearsal else 8, kv_heads=2, vocabulary=64, kind=F16
+    )
+    hosts = ["", "-ncmoe 1 --cpu-moe-mode layers", "-ncmoe 1 --cpu-moe-mode shared"]
+    wanted = [
+        Setting(device_lists(run)[-1], "--split-mode tensor --quant q4_0", f"-b {batch} {host}")
+        for batch in [1, 16]
+        for host in hosts
+    ]
+    small = SmallModel(run, shape, 17 if run.is_rehearsal else 33)
+    return against_reference("experts", small, wanted[-1:] if run.is_rehearsal else wanted)
 
 
 def passes(run: Run) -> list[Result]:

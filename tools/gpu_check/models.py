@@ -1,10 +1,10 @@
-"""Writes llama and qwen35 models with random weights as GGUF, quickly and with no packages."""
+"""Writes llama, Mixtral and qwen35 models with random weights as GGUF, quickly and with no packages."""
 
 import math
 import random
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -26,10 +26,11 @@ class Tensor:
     # The deviation of its products with a vector of variance 1. In f32, the mean of its values.
     gain: float = 1
     suffix: str = ".weight"
+    experts: int = 1
 
     def size(self) -> int:
         values, size = BLOCKS[self.kind]
-        return self.columns * self.rows // values * size
+        return self.columns * self.rows * self.experts // values * size
 
     def block(self, source: random.Random) -> bytes:
         deviation = self.gain / math.sqrt(self.columns)
@@ -72,6 +73,12 @@ class Llama:
         for name, rows in [("q", width), ("k", kv_width), ("v", kv_width), ("output", width)]:
             yield Tensor(f"blk.{layer}.attn_{name}", self.kind, width, rows)
 
+    def neurons(self, layer: int) -> Iterator[Tensor]:
+        """A layer's feed-forward block."""
+        yield Tensor(f"blk.{layer}.ffn_gate", self.kind, self.width, self.feed_forward)
+        yield Tensor(f"blk.{layer}.ffn_up", self.kind, self.width, self.feed_forward)
+        yield Tensor(f"blk.{layer}.ffn_down", self.kind, self.feed_forward, self.width)
+
     def tensors(self) -> Iterator[Tensor]:
         width = self.width
         yield Tensor("token_embd", self.kind, width, self.vocabulary, math.sqrt(width))
@@ -83,9 +90,7 @@ class Llama:
                 Tensor(f"blk.{layer}.{name}", F32, width, 1) for name in ("attn_norm", self.second_norm)
             )
             yield from self.mixer(layer)
-            yield Tensor(f"blk.{layer}.ffn_gate", self.kind, width, self.feed_forward)
-            yield Tensor(f"blk.{layer}.ffn_up", self.kind, width, self.feed_forward)
-            yield Tensor(f"blk.{layer}.ffn_down", self.kind, self.feed_forward, width)
+            yield from self.neurons(layer)
 
     def bytes_per_token(self) -> int:
         return sum(tensor.size() for tensor in self.tensors() if tensor.name != "token_embd")
@@ -108,6 +113,7 @@ class Llama:
         descriptions, offset = [], 0
         for tensor in self.tensors():
             shape = [tensor.columns] if tensor.rows == 1 else [tensor.columns, tensor.rows]
+            shape += [tensor.experts] if tensor.experts > 1 else []
             fields = struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape, tensor.kind, offset)
             descriptions.append(text(tensor.name + tensor.suffix) + fields)
             offset += tensor.size() + -tensor.size() % ALIGNMENT
@@ -123,6 +129,21 @@ class Llama:
                 file.write(bytes(-file.tell() % ALIGNMENT))
                 file.writelines(tensor.contents(source))
         return path
+
+
+@dataclass(frozen=True)
+class Mixtral(Llama):
+    """Every token chooses all the experts, so that no rounding can change its route."""
+
+    experts: ClassVar[int] = 4
+
+    def neurons(self, layer: int) -> Iterator[Tensor]:
+        yield Tensor(f"blk.{layer}.ffn_gate_inp", F16, self.width, self.experts)
+        for dense in super().neurons(layer):
+            yield replace(dense, name=f"{dense.name}_exps", experts=self.experts)
+
+    def settings(self) -> dict[str, bytes]:
+        return super().settings() | dict.fromkeys(["expert_count", "expert_used_count"], count(self.experts))
 
 
 @dataclass(frozen=True)

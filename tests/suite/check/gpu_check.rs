@@ -53,9 +53,10 @@ fn a_bundle_runs_every_stage_and_gives_no_simulated_time() {
         &report,
         &["simulated GPUs", "| compute-sanitizer | not run |", "cuda:0,cuda:0", "Planned, MiB"],
     );
-    for stage in
-        ["ops", "splits", "exchange", "model", "qwen35", "passes", "copy", "kernels", "decoding", "tokens"]
-    {
+    for stage in [
+        "ops", "splits", "exchange", "model", "qwen35", "experts", "passes", "copy", "kernels", "decoding",
+        "tokens",
+    ] {
         assert_holds(&report, &[&format!("| {stage} | passed |")]);
     }
     let has_figure =
