@@ -67,6 +67,10 @@ impl Score {
         difference.is_some_and(|(own, theirs)| own < theirs)
     }
 
+    fn overflows(self) -> bool {
+        self.0[..2].iter().any(|&excess| excess > 0.0)
+    }
+
     fn is_acceptable(self) -> bool {
         self.0[..4].iter().all(|&excess| excess == 0.0)
     }
@@ -301,6 +305,7 @@ impl<'a> Search<'a> {
     /// Moves to better neighbours until there is none.
     fn descend(&mut self, mut best: Found, goal: Goal) -> Result<Found> {
         self.work = 0;
+        while self.bring_back_experts(&mut best, goal)? {}
         let longest = self.space.longest_step(&best.strategy);
         if self.effort.all_moves {
             let steps: Vec<_> = (1..=longest).collect();
@@ -328,9 +333,6 @@ impl<'a> Search<'a> {
                 if is_settled && !is_less(self.imbalance(&strategy, &point), best.score.0[4]) {
                     continue;
                 }
-                // Experts that come back fit only if the shares follow the room that is left.
-                let is_fuller = strategy.offload == Offload::Experts && point.offloaded < origin.offloaded;
-                let point = if is_fuller { self.repaired(&strategy, point, goal)?.point } else { point };
                 let candidate = self.candidate(&strategy, &point)?;
                 let score = self.score(&strategy, &point, &candidate, goal, best.score)?;
                 if score.beats(best.score) {
