@@ -32,6 +32,10 @@ pub struct Card {
     pub multiprocessors: u32,
     #[serde(default = "default_context_mib")]
     pub context_mib: u32,
+    /// A data sheet's boost clock and dense tensor-core rates, the second with f32 sums.
+    pub clock_mhz: Option<f64>,
+    pub int8_tops: Option<f64>,
+    pub f16_tflops: Option<f64>,
 }
 
 fn default_exchange_latency_us() -> f64 {
@@ -143,10 +147,17 @@ impl Rig {
     }
 
     fn validate(&self) -> Result<(), String> {
-        let rates = self.cards.iter().map(|card| ("bandwidth_gbs", card.bandwidth_gbs));
-        let counts = self.cards.iter().map(|card| ("multiprocessors", f64::from(card.multiprocessors)));
-        for (key, value) in rates.chain(counts).chain([("link_gbs", self.link_gbs)]) {
-            if !(value.is_finite() && value > 0.0) {
+        let rates = self.cards.iter().flat_map(|card| {
+            [
+                ("bandwidth_gbs", Some(card.bandwidth_gbs)),
+                ("multiprocessors", Some(card.multiprocessors.into())),
+                ("clock_mhz", card.clock_mhz),
+                ("int8_tops", card.int8_tops),
+                ("f16_tflops", card.f16_tflops),
+            ]
+        });
+        for (key, value) in rates.chain([("link_gbs", Some(self.link_gbs))]) {
+            if let Some(value) = value.filter(|value| !(value.is_finite() && *value > 0.0)) {
                 return Err(format!("{key} is {value}, but must be above 0"));
             }
         }

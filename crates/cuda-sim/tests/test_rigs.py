@@ -44,6 +44,7 @@ class Rigs(Case):
         cases: list[tuple[str, dict[str, object], str]] = [
             (text.replace("link_gbs", "link_gb"), {}, "unknown field `link_gb`, expected one of"),
             (text.replace("427.0", "0.0"), {}, "bandwidth_gbs is 0"),
+            (text + "clock_mhz = -1", {}, "clock_mhz is -1"),
             (text.replace('"8.6"', '"86"'), {}, 'compute capability "86"'),
             (text + "[faults]\nlose_device = 2", {}, "lose_device is 2"),
             ("exchange_latency_us = -1\n" + text, {}, "exchange_latency_us is -1"),

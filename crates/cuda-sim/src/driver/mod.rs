@@ -4,6 +4,7 @@
 //! that are never used twice, so a stale one is always noticed.
 
 mod allocate;
+mod arithmetic;
 mod clock;
 mod context;
 mod copy;

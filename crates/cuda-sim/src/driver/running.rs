@@ -172,8 +172,11 @@ impl Driver {
         let (footprints, mail) = (kernel.ledger.take_footprints(), kernel.mail(clock));
         let Running { launch, sender, actor, in_graph, ledger, timed_out_after, .. } = &*kernel;
         let bytes: usize = footprints.iter().map(|(_, footprint)| footprint.bytes()).sum();
+        // The instructions of a kernel that waits are mostly polls, whose number depends on the seed.
+        let waits = mail.bytes > 0 || ledger.polled;
+        let arithmetic = if waits { 0.0 } else { self.clock.arithmetic(sender.device, &ledger.efforts) };
         let stats = &mut self.stats.devices[sender.device];
-        stats.count_kernel(&launch.name, *in_graph, ledger.instructions, bytes as u64);
+        stats.count_kernel(&launch.name, *in_graph, ledger, bytes as u64, arithmetic);
         stats.global_bytes_read += ledger.bytes_read;
         stats.mailbox_bytes_sent += ledger.outbox.bytes_sent;
         stats.mailbox_bytes_received += mail.bytes as u64;
@@ -185,6 +188,6 @@ impl Driver {
         }
         outcome?;
         let waited = timed_out_after.unwrap_or(0.0);
-        Ok(self.clock.finish_kernel(sender.device, sender.start, waited, mail, bytes))
+        Ok(self.clock.finish_kernel(sender.device, sender.start, waited, mail, bytes, arithmetic))
     }
 }

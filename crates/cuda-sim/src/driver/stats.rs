@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use super::{Driver, print_finding};
+use crate::exec::{Ledger, Products};
 use crate::memory::Kind;
 use crate::rig::Rig;
 
@@ -39,13 +40,16 @@ pub struct DeviceStats {
     pub live_bytes: u64,
     pub peak_bytes: u64,
     pub peak_requested_bytes: u64,
-    pub warp_instructions: u64,
+    #[serde(flatten)]
+    pub work: KernelWork,
     pub global_bytes_read: u64,
-    pub unique_bytes: u64,
     pub mailbox_bytes_sent: u64,
     pub mailbox_bytes_received: u64,
     pub exchanges: u64,
     pub timeouts: u64,
+    pub busy_seconds: f64,
+    pub link_seconds: f64,
+    pub link_hidden_seconds: f64,
     pub by_kernel: BTreeMap<String, KernelStats>,
 }
 
@@ -53,8 +57,18 @@ pub struct DeviceStats {
 pub struct KernelStats {
     pub direct: u64,
     pub in_graphs: u64,
+    #[serde(flatten)]
+    pub work: KernelWork,
+}
+
+/// Sums over kernels.
+#[derive(Default, Serialize)]
+pub struct KernelWork {
     pub warp_instructions: u64,
+    pub issued_instructions: u64,
+    pub tensor_products: Products,
     pub unique_bytes: u64,
+    pub arithmetic_seconds: f64,
 }
 
 impl Stats {
@@ -66,14 +80,24 @@ impl Stats {
 }
 
 impl DeviceStats {
-    pub fn count_kernel(&mut self, name: &Arc<str>, in_graph: bool, instructions: u64, unique_bytes: u64) {
+    pub fn count_kernel(
+        &mut self,
+        name: &Arc<str>,
+        in_graph: bool,
+        ledger: &Ledger,
+        unique_bytes: u64,
+        arithmetic_seconds: f64,
+    ) {
         self.kernels += 1;
-        self.warp_instructions += instructions;
-        self.unique_bytes += unique_bytes;
         let kernel = self.by_kernel.entry(name.to_string()).or_default();
         *(if in_graph { &mut kernel.in_graphs } else { &mut kernel.direct }) += 1;
-        kernel.warp_instructions += instructions;
-        kernel.unique_bytes += unique_bytes;
+        for work in [&mut self.work, &mut kernel.work] {
+            work.warp_instructions += ledger.instructions;
+            work.issued_instructions += ledger.efforts.total.issued;
+            work.tensor_products += ledger.efforts.total.products;
+            work.unique_bytes += unique_bytes;
+            work.arithmetic_seconds += arithmetic_seconds;
+        }
     }
 }
 
@@ -82,6 +106,10 @@ impl Driver {
         let Some(path) = std::env::var_os("CUDA_SIM_STATS").filter(|path| !path.is_empty()) else { return };
         self.stats.modelled_seconds =
             self.timelines.iter().map(|timeline| timeline.time).fold(self.threads.latest(), f64::max);
+        for (index, device) in self.stats.devices.iter_mut().enumerate() {
+            [device.busy_seconds, device.link_seconds, device.link_hidden_seconds] =
+                self.clock.busy_seconds(index);
+        }
         for label in self.memory.labels() {
             if label.on_host() {
                 self.stats.live_pinned_allocations += 1;

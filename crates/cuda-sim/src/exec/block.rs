@@ -4,7 +4,7 @@ use super::barrier::Barriers;
 use super::bypass::Bypasses;
 use super::flow::{self, Stop};
 use super::global::Handover;
-use super::{Fault, Global, Grid, LANES, Machine, Preset, Program, Row, Shared, Warp, lanes};
+use super::{Effort, Fault, Global, Grid, LANES, Machine, Preset, Program, Row, Shared, Warp, lanes};
 use crate::error::{Result, finding};
 use crate::ptx::Special;
 
@@ -22,6 +22,7 @@ pub struct Block {
     bypasses: Bypasses,
     handover: Handover,
     instructions: u64,
+    effort: Effort,
 }
 
 /// The coordinates of item `index` in a box of `size`.
@@ -62,7 +63,7 @@ impl Block {
             }
         }
         self.bypasses.start_block(warps);
-        (self.barriers, self.instructions) = (Barriers::new(warps.len()), 0);
+        (self.barriers, self.instructions, self.effort) = (Barriers::new(warps.len()), 0, Effort::default());
     }
 
     /// Runs as far as it can, and returns whether it has ended. `quote` gives the instruction at a text offset.
@@ -73,9 +74,15 @@ impl Block {
         global: &mut Global,
         quote: &dyn Fn(usize) -> String,
     ) -> Result<bool> {
-        let Self { id, warps, shared, barriers, bypasses, handover, instructions } = self;
-        let mut machine =
-            Machine { global, shared, handover, parameters: &grid.parameters, instructions: *instructions };
+        let Self { id, warps, shared, barriers, bypasses, handover, instructions, effort } = self;
+        let mut machine = Machine {
+            global,
+            shared,
+            handover,
+            parameters: &grid.parameters,
+            instructions: *instructions,
+            effort,
+        };
         let outcome = run_warps(program, &mut machine, warps, barriers, bypasses);
         machine.global.ledger.instructions += machine.instructions - *instructions;
         *instructions = machine.instructions;
@@ -86,6 +93,7 @@ impl Block {
         })?;
         if barriers.live == 0 {
             global.end_block(handover);
+            global.ledger.efforts.add_block(*effort);
         }
         Ok(barriers.live == 0)
     }
@@ -147,7 +155,10 @@ fn run_warps(
                     return Err((index, stuck.in_lane(warps[index].alive.trailing_zeros() as usize)));
                 }
                 Stop::Yielded => {}
-                Stop::Polling => polling |= 1 << index,
+                Stop::Polling => {
+                    polling |= 1 << index;
+                    machine.global.ledger.polled = true;
+                }
             }
         }
     }

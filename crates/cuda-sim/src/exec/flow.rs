@@ -94,7 +94,7 @@ fn follow(
 ) -> Outcome<Option<Stop>> {
     let Path { mut pc, lanes: active, .. } = path;
     let code = &program.code[..];
-    let (mut executed, mut last_work) = (0, None);
+    let (mut executed, mut issued, mut last_work) = (0, 0, None);
     let result = loop {
         if pc >= meeting {
             push(warp, pc, active, State::Ready);
@@ -102,6 +102,7 @@ fn follow(
         }
         let instruction = &code[pc];
         executed += instruction.length as u64;
+        issued += instruction.issued as u64;
         let mask =
             if instruction.guard == Predicate::TRUE { active } else { active & warp.test(instruction.guard) };
         warp.set_mask(mask);
@@ -133,7 +134,12 @@ fn follow(
             }
             Action::Control(control) => match &**control {
                 Control::Collective { members, step } if all_present(warp, *members) => step(warp, machine),
-                Control::Aligned(step) if mask == u32::MAX => step(warp, machine),
+                Control::Aligned(step) if mask == u32::MAX => {
+                    if let Some(products) = &instruction.products {
+                        machine.effort.products += **products;
+                    }
+                    step(warp, machine)
+                }
                 control => {
                     push(warp, pc + 1, active & !mask, State::Ready);
                     break redirect(warp, control, pc, machine);
@@ -151,6 +157,7 @@ fn follow(
     }
     warp.pc = pc;
     machine.instructions += executed;
+    machine.effort.issued += issued;
     result
 }
 

@@ -3,6 +3,7 @@
 mod barrier;
 mod block;
 mod bypass;
+mod effort;
 mod flow;
 mod global;
 mod inline;
@@ -12,6 +13,7 @@ mod shared;
 mod warp;
 
 pub use block::Block;
+pub use effort::{Effort, Efforts, Products};
 pub use global::{Global, Ledger, Manner, Scope, Viewer};
 use global::{Handover, Threads};
 pub use inline::Inline;
@@ -49,6 +51,7 @@ pub struct Machine<'block, 'turn> {
     pub parameters: &'block [u8],
     /// Those that the block has run.
     instructions: u64,
+    effort: &'block mut Effort,
 }
 
 impl Machine<'_, '_> {

@@ -1,6 +1,6 @@
 //! A decoded kernel: what `isa` makes and `exec` runs.
 
-use super::{Inline, Machine, Outcome, Predicate, RowId, Slot, Warp};
+use super::{Inline, Machine, Outcome, Predicate, Products, RowId, Slot, Warp};
 use crate::ptx::{Layout, Special};
 
 /// Executes one instruction in the lanes of `Warp::mask`.
@@ -49,6 +49,9 @@ pub struct Instruction {
     pub guard: Predicate,
     /// How many instructions it stands for. The ones after the first are never visited.
     pub length: usize,
+    /// How many of those a card would run.
+    pub issued: usize,
+    pub products: Option<Box<Products>>,
     pub action: Action,
 }
 

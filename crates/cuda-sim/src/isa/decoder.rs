@@ -6,8 +6,8 @@ use super::format::{self, Rounding};
 use super::registers::Assignment;
 use super::types::Type;
 use crate::exec::{
-    Instruction, Machine, ONES_ROW, Outcome, Predicate, Preset, Program, RowId, SINK_ROW, Scope, Slot, Step,
-    Warp, ZERO_ROW, lanes,
+    Instruction, Machine, ONES_ROW, Outcome, Predicate, Preset, Products, Program, RowId, SINK_ROW, Scope,
+    Slot, Step, Warp, ZERO_ROW, lanes,
 };
 use crate::ptx::{Kernel, Operand, RegisterKind, Space, Special, Statement, Symbol};
 
@@ -87,6 +87,8 @@ pub struct Decoder<'a> {
     pub statement: &'a Statement<'a>,
     /// Those not yet understood. Any left at the end make the instruction unknown.
     modifiers: Vec<&'a str>,
+    /// What the statement gives the tensor cores to do.
+    pub products: Option<Box<Products>>,
 }
 
 impl<'a> Decoder<'a> {
@@ -96,7 +98,8 @@ impl<'a> Decoder<'a> {
         statement: &'a Statement<'a>,
         target: u32,
     ) -> Self {
-        Self { target, kernel, frame, statement, modifiers: statement.opcode.split('.').skip(1).collect() }
+        let modifiers = statement.opcode.split('.').skip(1).collect();
+        Self { target, kernel, frame, statement, modifiers, products: None }
     }
 
     pub fn name(&self) -> &'a str {

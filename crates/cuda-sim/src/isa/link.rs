@@ -15,6 +15,7 @@ pub fn join_steps(code: &mut [Instruction], labels: &[usize]) {
             later.append(steps);
             std::mem::swap(steps, later);
             first.length += second.length;
+            first.issued += second.issued;
         }
     }
     for instruction in code {

@@ -8,14 +8,17 @@ use super::format;
 use super::transfer::Access;
 use super::types::Type;
 use crate::error::finding;
-use crate::exec::{Action, Control, LANES, Machine, Outcome, Row, RowId, Slot, Step, Warp};
+use crate::exec::{Action, Control, LANES, Machine, Outcome, Products, Row, RowId, Slot, Step, Warp};
 use crate::ptx::Space;
 
 pub fn decode(d: &mut Decoder) -> Decoded<Action> {
     d.require(&["sync"])?;
     d.require(&["aligned"])?;
     let step = match d.name() {
-        "mma" => Product::decode(d).map(|product| whole_warp(move |warp| product.run(warp))),
+        "mma" => Product::decode(d).map(|product| {
+            d.products = Some(Box::new(product.multiply_adds()));
+            whole_warp(move |warp| product.run(warp))
+        }),
         "movmatrix" => {
             d.require(&["m8n8"]).and(d.require(&["trans"])).and(d.require(&["b16"]))?;
             let (result, source) = (d.destination()?.low, d.source(1)?.low);
@@ -149,6 +152,21 @@ impl Product {
             c: rows(d.sources(3, height * c_type.bits as usize / 16)?),
             saturate: a_type.float.is_none() && d.flag("satfinite"),
         })
+    }
+
+    fn multiply_adds(&self) -> Products {
+        let ([sums, factors, ..], mut products) = (self.types, Products::default());
+        let kind = match (factors.float, factors.bits) {
+            (None, 4) => &mut products.int4,
+            (None, _) => &mut products.int8,
+            _ if sums.bits == 16 => &mut products.half_sums,
+            (_, 8) => &mut products.fp8,
+            (_, 16) => &mut products.f16,
+            _ => &mut products.tf32,
+        };
+        // Each tile of A has 8 lines of 128 bits, and meets 8 columns.
+        *kind = self.a.len() as u64 * 8 * u64::from(128 / factors.bits) * 8;
+        products
     }
 
     /// Whether the manual lists this combination of the types of D, A, B and C.

@@ -89,7 +89,8 @@ fn optimised(
     statement: &Statement,
 ) -> Result<Instruction, String> {
     if statement.removed {
-        return Ok(Instruction { guard: Predicate::TRUE, length: 1, action: Action::Inline(Vec::new()) });
+        let action = Action::Inline(Vec::new());
+        return Ok(Instruction { guard: Predicate::TRUE, length: 1, issued: 0, products: None, action });
     }
     let plain = decode(module, kernel, frame, statement)?;
     #[cfg(target_arch = "x86_64")]
@@ -111,7 +112,9 @@ fn instruction(d: &mut Decoder) -> Decoded<Instruction> {
         ));
     }
     let guard = d.statement.guard.as_ref().map_or(Ok(Predicate::TRUE), |guard| d.predicate_of(guard))?;
-    Ok(Instruction { guard, length: 1, action })
+    // ptxas turns nearly all of these into operands of other instructions.
+    let is_folded = matches!(d.name(), "mov" | "cvta") || d.statement.opcode.starts_with("ld.param");
+    Ok(Instruction { guard, length: 1, issued: usize::from(!is_folded), products: d.products.take(), action })
 }
 
 fn action(d: &mut Decoder) -> Decoded<Action> {

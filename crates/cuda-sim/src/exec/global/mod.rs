@@ -71,6 +71,9 @@ impl Viewer<'_> {
 #[derive(Default)]
 pub struct Ledger {
     pub instructions: u64,
+    pub efforts: super::Efforts,
+    /// Whether a warp has had to wait for memory to change or time to pass.
+    pub polled: bool,
     /// The bytes that threads asked for, however often the same ones.
     pub bytes_read: u64,
     pub outbox: Outbox,
