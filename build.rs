@@ -36,6 +36,8 @@ const FAMILIES: &[(&str, &[u32])] = &[
     ("attention_plain", &[75]),
     ("copy", &[75]),
     ("delta_net", &[75]),
+    ("delta_prompt", &[75]),
+    ("delta_scan", &[75, 80]),
     ("elementwise", &[75]),
     ("exchange", &[75]),
     ("experts", &[75]),

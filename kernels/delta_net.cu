@@ -4,12 +4,11 @@
 // issued before the convolution starts. The blocks that share a key head each work out its query and key.
 //
 // Multiply-adds are spelt out, so that a token gets the same bits wherever it stands in a pass.
-#include "activate.cuh"
+#include "delta_net.cuh"
 #include "delta_rule.cuh"
 #include "last_block.cuh"
-#include "slots.cuh"
 
-constexpr uint32_t LEN = DELTA_NET_LEN, TOKENS = DELTA_NET_TOKENS, KEPT = DELTA_NET_TAPS - 1;
+constexpr uint32_t LEN = DELTA_NET_LEN, TOKENS = DELTA_NET_TOKENS;
 constexpr uint32_t WARPS = DELTA_NET_THREADS / WARP, ROWS_AT_ONCE = DELTA_NET_THREADS / DELTA_LANES;
 
 // The vectors that a head has for each token. At first a thread has one place in one of them.
@@ -35,39 +34,16 @@ INLINE SlotUse use_of(const DeltaNetParams& p, uint32_t token) { return slot_use
 INLINE uint32_t clamped(const DeltaNetParams& p, uint32_t token) { return min(token, p.tokens - 1); }
 
 // The channel of the convolution that gives a thread's place in the query, the key or the value.
-struct Channel {
-    // The inputs before a token, oldest first.
-    struct History {
-        float values[KEPT];
-
-        INLINE void push(float input) {
-#pragma unroll
-            for (uint32_t i = 0; i < KEPT; ++i) values[i] = i + 1 < KEPT ? values[i + 1] : input;
-        }
-    };
-
-    uint32_t index;
-    float taps[KEPT + 1] = {};
+struct OwnChannel : Channel {
     History first_history = {};
 
-    INLINE Channel(const DeltaNetParams& p, uint32_t key_head)
-        : index((my_vector() * p.key_heads + (my_vector() == VALUE ? my_head() : key_head)) * p.len + my_place()) {}
-
-    INLINE float* in(const Rows& rows, uint32_t i1, uint32_t i2) const { return at<float>(row_of(rows, i1, i2, 0)) + index; }
-
-    INLINE History history_in(const DeltaNetParams& p, int32_t slot) const {
-        History history;
-#pragma unroll
-        for (uint32_t i = 0; i < KEPT; ++i) history.values[i] = slot == ZEROS ? 0.0f : *in(p.history, i, slot);
-        return history;
-    }
+    INLINE OwnChannel(const DeltaNetParams& p, uint32_t key_head)
+        : Channel((my_vector() * p.key_heads + (my_vector() == VALUE ? my_head() : key_head)) * p.len + my_place()) {}
 
     // The inputs wait in shared memory, since the state needs the registers.
     INLINE void load(const DeltaNetParams& p, Shared& shared, int32_t first_slot) {
         float inputs[TOKENS];
-        const float* kernel = at<const float>(row_of(p.kernel, index, 0, 0));
-#pragma unroll
-        for (uint32_t i = 0; i <= KEPT; ++i) taps[i] = __ldg(kernel + i);
+        load_taps(p);
 #pragma unroll
         for (uint32_t token = 0; token < TOKENS; ++token) inputs[token] = __ldg(in(p.x, clamped(p, token), my_sequence()));
         first_history = history_in(p, first_slot);
@@ -88,11 +64,7 @@ struct Channel {
         for (uint32_t token = 0; token < p.tokens; ++token) {
             begin(p, token, history);
             float& value = shared.vectors[token][my_vector()][my_place()];
-            float sum = 0.0f;
-#pragma unroll
-            for (uint32_t i = 0; i < KEPT; ++i) sum = fmaf(taps[i], history.values[i], sum);
-            history.push(value);
-            value = fmaf(taps[KEPT], value, sum);
+            value = take(history, value);
         }
     }
 
@@ -103,9 +75,7 @@ struct Channel {
         for (uint32_t token = 0; token < p.tokens; ++token) {
             const int32_t slot = begin(p, token, history).store;
             history.push(__ldg(in(p.x, token, my_sequence())));
-            if (slot < 0) continue;
-#pragma unroll
-            for (uint32_t i = 0; i < KEPT; ++i) *in(p.history, i, slot) = history.values[i];
+            if (slot >= 0) store(p, history, slot);
         }
     }
 };
@@ -117,25 +87,19 @@ INLINE void pad_vector(const DeltaNetParams& p, Shared& shared) {
 // The work of the threads of the last vector: the output's gate and gain, and each token's decay and beta.
 INLINE void load_gates(const DeltaNetParams& p, Shared& shared) {
     const uint32_t i = my_place();
-    const auto of_token = [](const Rows& rows, uint32_t token) {
-        return at<const float>(row_of(rows, my_head(), token, my_sequence()));
-    };
-    const auto of_head = [](uint64_t row) { return __ldg(at<const float>(row) + my_head()); };
-    const uint32_t own = clamped(p, i);
-    const float step = __ldg(of_token(p.step, own)), beta = __ldg(of_token(p.beta, own));
-    const float bias = p.step_bias ? of_head(p.step_bias) : 0.0f, rate = of_head(p.rate);
+    const RawGates raw(p, my_head(), clamped(p, i), my_sequence());
     const float gain = i < p.len ? __ldg(at<const float>(p.gain) + i) : 0.0f;
     float gates[TOKENS];
 #pragma unroll
     for (uint32_t token = 0; token < TOKENS; ++token)
-        gates[token] = i < p.len ? __ldg(of_token(p.gate, clamped(p, token)) + i) : 0.0f;
+        gates[token] = i < p.len ? __ldg(at<const float>(row_of(p.gate, my_head(), clamped(p, token), my_sequence())) + i) : 0.0f;
 
 #pragma unroll
     for (uint32_t token = 0; token < TOKENS; ++token) shared.vectors[token][GATE][i] = gates[token];
     shared.gain[i] = gain;
     if (i < p.tokens) {
-        shared.decay[i] = expf(__fmul_rn(activate(FUNCTION_SOFTPLUS, step + bias), rate));
-        shared.beta[i] = sigmoid(beta);
+        shared.decay[i] = expf(raw.log_decay());
+        shared.beta[i] = raw.beta();
     }
 }
 
@@ -161,7 +125,7 @@ INLINE void activate_vectors(const DeltaNetParams& p, Shared& shared) {
         WarpVector x;
 #pragma unroll
         for (uint32_t i = 0; i < LEN / WARP; ++i) x.values[i] = silu(row[x.place(i)]);
-        const float scale = index % VECTORS <= KEY ? 1.0f / sqrtf(x.squares() + p.key_eps) : 1.0f;
+        const float scale = index % VECTORS <= KEY ? key_norm_scale(p, x.squares()) : 1.0f;
 #pragma unroll
         for (uint32_t i = 0; i < LEN / WARP; ++i) row[x.place(i)] = x.place(i) < p.len ? x.values[i] * scale : 0.0f;
     }
@@ -213,7 +177,7 @@ INLINE void store_results(const DeltaNetParams& p, const Shared& shared) {
     WarpVector x;
 #pragma unroll
     for (uint32_t i = 0; i < LEN / WARP; ++i) x.values[i] = shared.mixed[token][x.place(i)];
-    const float scale = 1.0f / sqrtf(x.squares() / p.len + p.eps);
+    const float scale = result_norm_scale(p, x.squares());
     float* out = at<float>(row_of(p.out, my_head(), token, my_sequence()));
 #pragma unroll
     for (uint32_t i = 0; i < LEN / WARP; ++i) {
@@ -227,7 +191,7 @@ KERNEL __launch_bounds__(DELTA_NET_THREADS, 2) void delta_net(const DeltaNetPara
     const bool has_channel = my_vector() != GATE && my_place() < p.len;
     const uint32_t key_head = my_head() % p.key_heads;
     // The small loads go first, so that they don't queue behind the state.
-    Channel channel(p, key_head);
+    OwnChannel channel(p, key_head);
     const int32_t first_slot = use_of(p, 0).load;
     if (has_channel) channel.load(p, shared, first_slot);
     if (my_vector() == GATE) load_gates(p, shared);

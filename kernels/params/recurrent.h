@@ -14,6 +14,13 @@ enum RecurrentGeometry {
     DELTA_NET_TOKENS = 8,
     DELTA_NET_TAPS = 4,
     DELTA_NET_THREADS = 512,
+    // The kernels that take a prompt in chunks: the tokens in one, the length of the keys, and a block's rows of state.
+    DELTA_CHUNK_TOKENS = 16,
+    DELTA_CHUNK_LEN = 128,
+    DELTA_CHUNK_ROWS = 64,
+    // The workspace that a chunk takes for each key head, and for each value head.
+    DELTA_CHUNK_VECTORS_BYTES = 8192,
+    DELTA_CHUNK_TERMS_BYTES = 1600,
 };
 
 // A pair of i32 for each token, `stride` bytes apart, as Graph::causal_conv_in_slots describes them. With no pairs,
@@ -41,6 +48,13 @@ typedef struct DeltaParams {
     uint32_t unused;
 } DeltaParams;
 
+// The vectors are [chunks, key heads, batch] in the workspace, and the terms [chunks, heads, batch].
+typedef struct DeltaChunkParams {
+    DeltaParams rule;
+    uint64_t vectors, terms;
+    uint32_t heads, chunks;
+} DeltaChunkParams;
+
 // x, the kernel and the history are as for a convolution, and their channels are the heads of q, then of k, then
 // of v. The rest are as for the rule.
 typedef struct DeltaNetParams {
@@ -56,3 +70,9 @@ typedef struct DeltaNetParams {
     uint32_t len, key_heads, tokens;
     float scale, key_eps, eps;
 } DeltaNetParams;
+
+// The rule's v and out are both the net's out. It has no q, k, gate or beta.
+typedef struct DeltaNetChunkParams {
+    DeltaNetParams net;
+    DeltaChunkParams chunks;
+} DeltaNetChunkParams;

@@ -174,6 +174,8 @@ impl Engine {
 
     /// Adds a token that sees nothing and leaves nothing behind.
     pub(super) fn add_padding(&self, inputs: &mut PassInputs<Vec<i32>>) {
+        // All of a pass's padding is one sequence, since a delta net pays for a whole chunk wherever one begins.
+        let follows_padding = inputs.rows.last() == Some(&NOWHERE);
         inputs.previous.push(self.options.cache.slots() as i32);
         inputs.stores.push(NOWHERE);
         inputs.tokens.push(0);
@@ -182,6 +184,6 @@ impl Engine {
         inputs.ranges.extend([0, 0]);
         inputs.ring_rows.push(NOWHERE);
         inputs.ring_ranges.extend([0, 0]);
-        inputs.slots.extend([FROM_ZEROS, NOWHERE]);
+        inputs.slots.extend([if follows_padding { CARRY_ON } else { FROM_ZEROS }, NOWHERE]);
     }
 }

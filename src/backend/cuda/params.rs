@@ -365,6 +365,11 @@ pub const DELTA_NET_LEN: RecurrentGeometry = 128;
 pub const DELTA_NET_TOKENS: RecurrentGeometry = 8;
 pub const DELTA_NET_TAPS: RecurrentGeometry = 4;
 pub const DELTA_NET_THREADS: RecurrentGeometry = 512;
+pub const DELTA_CHUNK_TOKENS: RecurrentGeometry = 16;
+pub const DELTA_CHUNK_LEN: RecurrentGeometry = 128;
+pub const DELTA_CHUNK_ROWS: RecurrentGeometry = 64;
+pub const DELTA_CHUNK_VECTORS_BYTES: RecurrentGeometry = 8192;
+pub const DELTA_CHUNK_TERMS_BYTES: RecurrentGeometry = 1600;
 pub type RecurrentGeometry = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
@@ -407,6 +412,15 @@ pub struct DeltaParams {
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct DeltaChunkParams {
+    pub rule: DeltaParams,
+    pub vectors: u64,
+    pub terms: u64,
+    pub heads: u32,
+    pub chunks: u32,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
 pub struct DeltaNetParams {
     pub x: Rows,
     pub kernel: Rows,
@@ -427,6 +441,12 @@ pub struct DeltaNetParams {
     pub scale: f32,
     pub key_eps: f32,
     pub eps: f32,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct DeltaNetChunkParams {
+    pub net: DeltaNetParams,
+    pub chunks: DeltaChunkParams,
 }
 pub const ROPE_JOBS: RopeGeometry = 4;
 pub const ROPE_THREADS: RopeGeometry = 256;

@@ -2,6 +2,7 @@
 
 mod attention;
 mod copies;
+mod delta_prompts;
 mod experts;
 mod layers;
 mod matmul;
@@ -54,6 +55,7 @@ const ROWS: &[Row] = &[
     ("delta_rule", recurrent::delta_rule),
     ("causal_conv_in_slots", recurrent::causal_conv_in_slots),
     ("delta_rule_in_slots", recurrent::delta_rule_in_slots),
+    ("delta_rule_prompt", delta_prompts::delta_rule),
     ("hadamard", copies::hadamard),
     ("get_rows", copies::get_rows),
     ("set_rows", copies::set_rows),
@@ -79,6 +81,7 @@ const ROWS: &[Row] = &[
     ("gated_attention", attention::gated_attention),
     ("rotated_attention", sequences::rotated_attention),
     ("delta_net", recurrent::delta_net),
+    ("delta_net_prompt", delta_prompts::delta_net),
     ("self_attention", layers::self_attention),
 ];
 

@@ -10,10 +10,10 @@ use crate::{DType, GluOp, Graph, NodeId, Result, SplitAxis, UnaryOp};
 const AXES: [SplitAxis; 2] = [SplitAxis::Rows, SplitAxis::Columns];
 
 /// How many slots the states of the cases with slots have.
-const SLOTS: usize = 7;
+pub(super) const SLOTS: usize = 7;
 
 /// The ways in which a pass may use slots. In none does a token load what an earlier one stored.
-const SLOT_USES: [Values; 4] = [
+pub(super) const SLOT_USES: [Values; 4] = [
     // One sequence whose every state is kept, round and round, so that later stores replace earlier ones.
     Values::Pattern("one-sequence", |_, column, token| match (column, token) {
         (0, 0) => 1.0,
@@ -107,7 +107,7 @@ pub(super) fn causal_conv(table: &mut Table) {
 /// The sources are `q`, `k`, `v`, the gate, beta, the state, and the slots if there are any.
 ///
 /// The rule is stable only for unit keys, a decay below 1 and a beta between 0 and 1, as in a model.
-fn stable_rule(graph: &mut Graph, nodes: &[NodeId]) -> Result<NodeId> {
+pub(super) fn stable_rule(graph: &mut Graph, nodes: &[NodeId]) -> Result<NodeId> {
     let (k, beta) = (graph.l2_norm(nodes[1], 1e-6)?, graph.unary(UnaryOp::Sigmoid, nodes[4])?);
     let gate = graph.unary(UnaryOp::Softplus, nodes[3])?;
     let (qkv, gate) = ([nodes[0], k, nodes[2]], graph.scale(gate, -0.2, 0.0)?);
@@ -117,12 +117,31 @@ fn stable_rule(graph: &mut Graph, nodes: &[NodeId]) -> Result<NodeId> {
     }
 }
 
+/// The sources of [`stable_rule`] without slots.
+pub(super) fn rule_sources(
+    [len, value_len]: [usize; 2],
+    [key_heads, heads]: [usize; 2],
+    tokens: usize,
+    batch: usize,
+) -> [Source; 6] {
+    let (key, number) = (floats([len, key_heads, tokens, batch]), floats([1, heads, tokens, batch]));
+    let (value, state) = (floats([value_len, heads, tokens, batch]), floats([len, value_len, heads, batch]));
+    [key.clone(), key, value, number.clone(), number, state.written()]
+}
+
+/// The same with slots.
+pub(super) fn rule_sources_in_slots(
+    lens: [usize; 2],
+    heads: [usize; 2],
+    tokens: usize,
+    uses: Values,
+) -> [Source; 7] {
+    let [q, k, v, gate, beta, _] = rule_sources(lens, heads, tokens, 1);
+    [q, k, v, gate, beta, floats([lens[0], lens[1], heads[1], SLOTS]).written(), slots(tokens, uses)]
+}
+
 pub(super) fn delta_rule_in_slots(table: &mut Table) {
-    let sources = |[len, value_len]: [usize; 2], tokens: usize, uses| {
-        let (key, number) = (floats([len, 2, tokens]), floats([1, 4, tokens]));
-        let (value, state) = (floats([value_len, 4, tokens]), floats([len, value_len, 4, SLOTS]));
-        [key.clone(), key, value, number.clone(), number, state.written(), slots(tokens, uses)]
-    };
+    let sources = |lens, tokens, uses| rule_sources_in_slots(lens, [2, 4], tokens, uses);
     let mut add = |sources: [Source; 7]| _ = table.add(sources, Tolerance::F32, stable_rule);
     for uses in SLOT_USES {
         for (lens, tokens) in [([16, 16], 1), ([128, 33], 5), ([6, 5], 9), ([16, 12], 40)] {
@@ -140,13 +159,7 @@ pub(super) fn delta_rule_in_slots(table: &mut Table) {
 }
 
 pub(super) fn delta_rule(table: &mut Table) {
-    let sources =
-        |[len, value_len]: [usize; 2], [key_heads, heads]: [usize; 2], tokens: usize, batch: usize| {
-            let (key, number) = (floats([len, key_heads, tokens, batch]), floats([1, heads, tokens, batch]));
-            let (value, state) =
-                (floats([value_len, heads, tokens, batch]), floats([len, value_len, heads, batch]));
-            [key.clone(), key, value, number.clone(), number, state.written()]
-        };
+    let sources = rule_sources;
     let mut add = |sources: [Source; 6]| _ = table.add(sources, Tolerance::F32, stable_rule);
     for lens in [[1, 1], [6, 5], [32, 17], [100, 33], [128, 128], [132, 16], [256, 3]] {
         add(sources(lens, [1, 2], 1, 1));
@@ -165,7 +178,7 @@ pub(super) fn delta_rule(table: &mut Table) {
 
 /// All of a delta net between its matrices. The last sources, as far as it has them, are the bias, the slots, and
 /// other slots for the rule.
-fn delta_net_block(graph: &mut Graph, nodes: &[NodeId]) -> Result<NodeId> {
+pub(super) fn delta_net_block(graph: &mut Graph, nodes: &[NodeId]) -> Result<NodeId> {
     let [x, kernel, history, step, rate, beta, state, gain, gate] = std::array::from_fn(|at| nodes[at]);
     let ([channels, tokens, batch, _], [len, _, heads, _]) =
         (graph.shape(x)?.dims(), graph.shape(state)?.dims());
@@ -194,24 +207,50 @@ fn delta_net_block(graph: &mut Graph, nodes: &[NodeId]) -> Result<NodeId> {
     graph.glu(GluOp::SwiGlu, gate, mixed)
 }
 
-pub(super) fn delta_net(table: &mut Table) {
+/// The sources of [`delta_net_block`] with a bias, and without slots.
+pub(super) fn net_sources(
+    len: usize,
+    [key_heads, heads]: [usize; 2],
+    tokens: usize,
+    batch: usize,
+) -> Vec<Source> {
     const NEGATIVE: Values = Values::Pattern("negative", |normal, _, _| -0.3 * normal.abs());
-    const ZERO: Values = Values::Pattern("zero", |_, _, _| 0.0);
-    let sources = |len: usize, [key_heads, heads]: [usize; 2], tokens: usize, batch: usize| {
-        let (channels, per_head) = (len * (2 * key_heads + heads), floats([heads, tokens, batch]));
-        vec![
-            floats([channels, tokens, batch]),
-            floats([4, channels]),
-            floats([channels, 3, batch]).written(),
-            per_head.clone(),
-            vector(heads).values(NEGATIVE),
-            per_head,
-            floats([len, len, heads, batch]).written(),
-            gain(len),
-            floats([len * heads, tokens, batch]),
-            vector(heads),
-        ]
-    };
+    let (channels, per_head) = (len * (2 * key_heads + heads), floats([heads, tokens, batch]));
+    vec![
+        floats([channels, tokens, batch]),
+        floats([4, channels]),
+        floats([channels, 3, batch]).written(),
+        per_head.clone(),
+        vector(heads).values(NEGATIVE),
+        per_head,
+        floats([len, len, heads, batch]).written(),
+        gain(len),
+        floats([len * heads, tokens, batch]),
+        vector(heads),
+    ]
+}
+
+/// The same with slots for the convolution, and others for the rule if there are two `uses`.
+pub(super) fn net_sources_in_slots(
+    len: usize,
+    heads: [usize; 2],
+    tokens: usize,
+    state_slots: usize,
+    uses: &[Values],
+) -> Vec<Source> {
+    let mut sources = net_sources(len, heads, tokens, 1);
+    sources[2] = floats([len * (2 * heads[0] + heads[1]), 3, SLOTS]).written();
+    sources[6] = floats([len, len, heads[1], state_slots]).written();
+    sources.extend(uses.iter().map(|&uses| slots(tokens, uses)));
+    sources
+}
+
+/// Taps that give queries and keys no length, which only the epsilons keep finite, or about the epsilon's square root.
+pub(super) const FAINT_TAPS: [Values; 2] =
+    [Values::Pattern("zero", |_, _, _| 0.0), Values::Pattern("tiny", |normal, _, _| normal * 3e-4)];
+
+pub(super) fn delta_net(table: &mut Table) {
+    let sources = net_sources;
     fn add(table: &mut Table, sources: impl Into<Vec<Source>>) -> &mut Table {
         table.add(sources, Tolerance::F32.times(4), delta_net_block)
     }
@@ -234,12 +273,8 @@ pub(super) fn delta_net(table: &mut Table) {
         unusual[6].strides = Strides::Dense;
         add(table, unusual);
     }
-    let in_slots = |len: usize, tokens: usize, state_slots: usize, uses: &[Values]| {
-        let mut sources = sources(len, [2, 4], tokens, 1);
-        sources[2] = floats([8 * len, 3, SLOTS]).written();
-        sources[6] = floats([len, len, 4, state_slots]).written();
-        sources.extend(uses.iter().map(|&uses| slots(tokens, uses)));
-        sources
+    let in_slots = |len, tokens, state_slots, uses: &[Values]| {
+        net_sources_in_slots(len, [2, 4], tokens, state_slots, uses)
     };
     for uses in SLOT_USES {
         for (len, tokens) in [(32, 1), (128, 3), (20, 8), (16, 9)] {
@@ -249,8 +284,7 @@ pub(super) fn delta_net(table: &mut Table) {
     // One kernel can't serve a convolution and a rule that differ in their slots, or in how many they have.
     add(table, in_slots(16, 4, SLOTS, &SLOT_USES[..2]));
     add(table, in_slots(16, 4, 2, &SLOT_USES[..1]));
-    // Queries and keys of no length, which only the epsilons keep finite, and of about the epsilon's square root.
-    for taps in [ZERO, Values::Pattern("tiny", |normal, _, _| normal * 3e-4)] {
+    for taps in FAINT_TAPS {
         let mut faint = sources(16, [2, 4], 2, 1);
         faint[1].values = taps;
         add(table, faint);

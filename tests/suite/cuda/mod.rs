@@ -3,6 +3,7 @@
 mod blocks;
 mod cache_writes;
 mod counts;
+mod delta_chunks;
 mod driver;
 mod exchange;
 mod exchange_faults;

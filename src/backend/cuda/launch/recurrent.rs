@@ -1,11 +1,25 @@
 //! The ops that carry state from token to token.
 
-use super::params::{self, ConvolutionParams, DeltaNetParams, DeltaParams};
+use bytemuck::Pod;
+
+use super::params::{
+    self, ConvolutionParams, DeltaChunkParams, DeltaNetChunkParams, DeltaNetParams, DeltaParams,
+};
 use super::{Plan, is_aligned, rows};
 use crate::UnaryOp;
 use crate::sched::{DeltaNet, Operand, Task};
 
 const THREADS: usize = params::RECURRENT_THREADS as usize;
+const CHUNK: usize = params::DELTA_CHUNK_TOKENS as usize;
+const CHUNK_ROWS: usize = params::DELTA_CHUNK_ROWS as usize;
+
+/// Whether the rule can take its tokens in chunks. `out` is its result, and `others` what else is read in wide loads.
+fn has_chunks(state: &Operand, out: &Operand, others: &[&Operand]) -> bool {
+    state.shape[0] == params::DELTA_CHUNK_LEN as usize
+        && state.shape[1].is_multiple_of(CHUNK_ROWS)
+        && out.shape[2] >= CHUNK
+        && [state, out].iter().chain(others).all(|rows| is_aligned(rows, 16))
+}
 
 impl Plan<'_> {
     fn slots(&self, pairs: Option<&Operand>, count: usize) -> params::Slots {
@@ -39,7 +53,19 @@ impl Plan<'_> {
     pub(super) fn delta_rule(&mut self, task: &Task, scale: f32) -> Option<()> {
         let (([q, k, v, gate, beta], slots), [out, state]) =
             (task.sources.split_first_chunk()?, task.outputs.first_chunk()?);
-        let ([len, key_heads, tokens, batch], [value_len, heads, ..]) = (q.shape, v.shape);
+        let ([len, key_heads, ..], [value_len, heads, _, batch]) = (q.shape, v.shape);
+        let params = DeltaParams {
+            q: self.rows(q),
+            k: self.rows(k),
+            v: self.rows(v),
+            gate: self.rows(gate),
+            beta: self.rows(beta),
+            ..self.rule(state, out, slots.first(), key_heads, scale)
+        };
+        if has_chunks(state, out, &[q, k, v]) {
+            let chunks = self.chunks(params, out);
+            return self.prepare_and_scan("delta_prepare", &chunks, &chunks, batch);
+        }
         let kernel = match len {
             ..=128 if len.is_multiple_of(4) && [q, k, state].iter().all(|rows| is_aligned(rows, 16)) => {
                 "delta_rule_128"
@@ -47,35 +73,63 @@ impl Plan<'_> {
             ..=256 => "delta_rule_256",
             _ => return None,
         };
-        let params = DeltaParams {
-            q: self.rows(q),
-            k: self.rows(k),
-            v: self.rows(v),
-            gate: self.rows(gate),
-            beta: self.rows(beta),
-            state: self.rows(state),
-            out: self.rows(out),
-            slots: self.slots(slots.first(), state.shape[3]),
-            len: len as u32,
-            value_len: value_len as u32,
-            key_heads: key_heads as u32,
-            tokens: tokens as u32,
-            scale,
-            unused: 0,
-        };
         let grid = [(value_len * params::DELTA_LANES as usize).div_ceil(THREADS), heads, batch];
         self.launch(("recurrent", kernel), grid, [THREADS, 1], &params).map(drop)
     }
 
-    /// Longer passes are bound by arithmetic, which the rule's own kernel spreads over more of the card.
+    /// The rule's parameters, but for its sources.
+    fn rule(
+        &self,
+        state: &Operand,
+        out: &Operand,
+        slots: Option<&Operand>,
+        key_heads: usize,
+        scale: f32,
+    ) -> DeltaParams {
+        DeltaParams {
+            state: self.rows(state),
+            out: self.rows(out),
+            slots: self.slots(slots, state.shape[3]),
+            len: state.shape[0] as u32,
+            value_len: state.shape[1] as u32,
+            key_heads: key_heads as u32,
+            tokens: out.shape[2] as u32,
+            scale,
+            ..Default::default()
+        }
+    }
+
+    /// Reserves the workspace in which a rule's chunks are prepared.
+    fn chunks(&mut self, rule: DeltaParams, out: &Operand) -> DeltaChunkParams {
+        let [_, heads, tokens, batch] = out.shape;
+        let chunks = tokens.div_ceil(CHUNK);
+        let mut reserve = |heads: usize, bytes: u32| self.reserve(chunks * heads * batch * bytes as usize);
+        DeltaChunkParams {
+            rule,
+            vectors: reserve(rule.key_heads as usize, params::DELTA_CHUNK_VECTORS_BYTES),
+            terms: reserve(heads, params::DELTA_CHUNK_TERMS_BYTES),
+            heads: heads as u32,
+            chunks: chunks as u32,
+        }
+    }
+
+    /// Launches the `kernel` that prepares the `chunks`, and then the one that takes the state through them.
+    fn prepare_and_scan(
+        &mut self,
+        kernel: &str,
+        params: &impl Pod,
+        chunks: &DeltaChunkParams,
+        batch: usize,
+    ) -> Option<()> {
+        let grid = [chunks.chunks as usize, chunks.rule.key_heads as usize, batch];
+        self.launch(("delta_prompt", kernel), grid, [THREADS, 1], params)?;
+        let grid = [chunks.rule.value_len as usize / CHUNK_ROWS, chunks.heads as usize, batch];
+        self.launch(("delta_scan", "delta_scan"), grid, [THREADS, 1], chunks).map(drop)
+    }
+
     pub(super) fn delta_net(&mut self, net: &DeltaNet) -> Option<()> {
         let ([len, heads, tokens, batch], key_heads) = (net.out.shape, net.key_heads());
-        let fits = tokens <= params::DELTA_NET_TOKENS as usize
-            && net.kernel.shape[0] == params::DELTA_NET_TAPS as usize
-            && len <= params::DELTA_NET_LEN as usize
-            && len.is_multiple_of(4)
-            && is_aligned(&net.state, 16);
-        fits.then_some(())?;
+        (net.kernel.shape[0] == params::DELTA_NET_TAPS as usize).then_some(())?;
         let params = DeltaNetParams {
             x: self.rows(&net.x),
             kernel: self.rows(&net.kernel),
@@ -89,7 +143,7 @@ impl Plan<'_> {
             step_bias: self.optional(net.step_bias.as_ref()),
             rate: self.address(&net.rate),
             gain: self.address(&net.gain),
-            counters: self.counters(key_heads * batch)?,
+            counters: 0,
             len: len as u32,
             key_heads: key_heads as u32,
             tokens: tokens as u32,
@@ -97,6 +151,21 @@ impl Plan<'_> {
             key_eps: net.form.key_eps,
             eps: net.form.eps,
         };
+        if has_chunks(&net.state, &net.out, &[&net.gate, &net.gain]) {
+            let rule = self.rule(&net.state, &net.out, net.slots.as_ref(), key_heads, net.form.scale);
+            let chunks = self.chunks(DeltaParams { v: rule.out, ..rule }, &net.out);
+            let params = DeltaNetChunkParams { net: params, chunks };
+            self.prepare_and_scan("delta_net_prepare", &params, &chunks, batch)?;
+            let grid = [chunks.chunks as usize, heads, batch];
+            return self.launch(("delta_prompt", "delta_net_finish"), grid, [THREADS, 1], &params).map(drop);
+        }
+        // Longer passes are bound by arithmetic, which the rule's own kernel spreads over more of the card.
+        let fits = tokens <= params::DELTA_NET_TOKENS as usize
+            && len <= params::DELTA_NET_LEN as usize
+            && len.is_multiple_of(4)
+            && is_aligned(&net.state, 16);
+        fits.then_some(())?;
+        let params = DeltaNetParams { counters: self.counters(key_heads * batch)?, ..params };
         let block = [params::DELTA_NET_THREADS as usize, 1];
         self.launch(("delta_net", "delta_net"), [heads, batch, 1], block, &params).map(drop)
     }
