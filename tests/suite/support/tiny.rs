@@ -24,6 +24,8 @@ pub struct Tiny {
     pub heads: usize,
     pub kv_heads: usize,
     pub head_size: usize,
+    /// That of a delta net.
+    pub delta_head_size: usize,
     /// At least 260.
     pub vocabulary: usize,
     pub context: usize,
@@ -47,6 +49,7 @@ impl Tiny {
             heads: 4,
             kv_heads: if is_gpt2 { 4 } else { 2 },
             head_size: 64,
+            delta_head_size: 64,
             vocabulary: 384,
             context: 256,
             dtype: DType::F16,
@@ -129,7 +132,7 @@ impl Tiny {
     /// shared by three value heads.
     fn add_qwen35(&self, model: &mut Contents) {
         let Self { width, feed_forward, head_size, dtype, .. } = *self;
-        let (size, key_heads, taps) = (64, 2 * self.kv_heads, 4);
+        let (size, key_heads, taps) = (self.delta_head_size, 2 * self.kv_heads, 4);
         let (value_heads, q_len, kv_len) = (3 * key_heads, self.heads * head_size, self.kv_heads * head_size);
         model.set("attention.layer_norm_rms_epsilon", 1e-6f32);
         model.set("rope.freq_base", 10_000f32);
