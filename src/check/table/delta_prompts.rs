@@ -1,4 +1,4 @@
-//! Cases for delta nets with keys of 128 and 16 tokens or more, which CUDA takes in chunks of 16 on tensor cores.
+//! Cases for delta nets with keys of 128, whose prompts CUDA takes in chunks of 16 tokens on tensor cores.
 
 use super::Table;
 use super::recurrent::{

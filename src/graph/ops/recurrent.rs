@@ -55,6 +55,8 @@ impl Graph {
     /// S = S + beta · (v - S k) kᵀ
     /// result = S q / sqrt(d)
     /// ```
+    ///
+    /// From 16 tokens, a GPU may round the operands of these products to the precision of `f16`.
     pub fn delta_rule(
         &mut self,
         [q, k, v]: [NodeId; 3],
