@@ -45,7 +45,7 @@ struct OwnChannel : Channel {
         float inputs[TOKENS];
         load_taps(p);
 #pragma unroll
-        for (uint32_t token = 0; token < TOKENS; ++token) inputs[token] = __ldg(in(p.x, clamped(p, token), my_sequence()));
+        for (uint32_t token = 0; token < TOKENS; ++token) inputs[token] = input(p, clamped(p, token), my_sequence());
         first_history = history_in(p, first_slot);
 #pragma unroll
         for (uint32_t token = 0; token < TOKENS; ++token) shared.vectors[token][my_vector()][my_place()] = inputs[token];
@@ -74,7 +74,7 @@ struct OwnChannel : Channel {
 #pragma unroll 1
         for (uint32_t token = 0; token < p.tokens; ++token) {
             const int32_t slot = begin(p, token, history).store;
-            history.push(__ldg(in(p.x, token, my_sequence())));
+            history.push(input(p, token, my_sequence()));
             if (slot >= 0) store(p, history, slot);
         }
     }
@@ -91,8 +91,10 @@ INLINE void load_gates(const DeltaNetParams& p, Shared& shared) {
     const float gain = i < p.len ? __ldg(at<const float>(p.gain) + i) : 0.0f;
     float gates[TOKENS];
 #pragma unroll
-    for (uint32_t token = 0; token < TOKENS; ++token)
-        gates[token] = i < p.len ? __ldg(at<const float>(row_of(p.gate, my_head(), clamped(p, token), my_sequence())) + i) : 0.0f;
+    for (uint32_t token = 0; token < TOKENS; ++token) {
+        const float* row = at<const float>(row_of(p.gate, my_head(), clamped(p, token), my_sequence()));
+        gates[token] = i < p.len ? __ldg(row + i) : 0.0f;
+    }
 
 #pragma unroll
     for (uint32_t token = 0; token < TOKENS; ++token) shared.vectors[token][GATE][i] = gates[token];

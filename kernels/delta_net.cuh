@@ -23,7 +23,13 @@ struct Channel {
 
     INLINE explicit Channel(uint32_t index) : index(index) {}
 
-    INLINE float* in(const Rows& rows, uint32_t i1, uint32_t i2) const { return at<float>(row_of(rows, i1, i2, 0)) + index; }
+    INLINE uint64_t in(const Rows& rows, uint32_t i1, uint32_t i2) const {
+        return row_of(rows, i1, i2, 0) + index * sizeof(float);
+    }
+
+    INLINE float input(const DeltaNetParams& p, uint32_t token, uint32_t sequence) const {
+        return __ldg(at<const float>(in(p.x, token, sequence)));
+    }
 
     INLINE void load_taps(const DeltaNetParams& p) {
         const float* kernel = at<const float>(row_of(p.kernel, index, 0, 0));
@@ -33,16 +39,17 @@ struct Channel {
 
     // Zeros, unless `slot` is one.
     INLINE History history_in(const DeltaNetParams& p, int32_t slot) const {
-        uint64_t from = reinterpret_cast<uint64_t>(in(p.history, 0, slot));
+        uint64_t from = in(p.history, 0, slot);
         History history;
 #pragma unroll
-        for (uint32_t i = 0; i < KEPT; ++i, from += p.history.stride[0]) history.values[i] = slot < 0 ? 0.0f : *at<float>(from);
+        for (uint32_t i = 0; i < KEPT; ++i, from += p.history.stride[0])
+            history.values[i] = slot < 0 ? 0.0f : *at<float>(from);
         return history;
     }
 
     INLINE void store(const DeltaNetParams& p, const History& history, int32_t slot) const {
 #pragma unroll
-        for (uint32_t i = 0; i < KEPT; ++i) *in(p.history, i, slot) = history.values[i];
+        for (uint32_t i = 0; i < KEPT; ++i) *at<float>(in(p.history, i, slot)) = history.values[i];
     }
 
     // Gives a token's result, and adds its input to the history.

@@ -139,7 +139,8 @@ template <class GatesOf> INLINE void finish_chunk(const DeltaChunkParams& p, Pre
     __syncthreads();
     // A half that has no head left still takes part in its warp's shuffles.
     const uint32_t step = RECURRENT_THREADS / CHUNK * rule.key_heads;
-    for (uint32_t head = my_key_head() + threadIdx.x / CHUNK * rule.key_heads; __any_sync(ALL_LANES, head < p.heads); head += step) {
+    const uint32_t first_head = my_key_head() + threadIdx.x / CHUNK * rule.key_heads;
+    for (uint32_t head = first_head; __any_sync(ALL_LANES, head < p.heads); head += step) {
         ChunkTerms* terms = head < p.heads ? at<ChunkTerms>(terms_of(p, my_chunk(), head)) : nullptr;
         store_terms(terms, shared, use, terms ? gates_of(head, token) : Gates{}, rule.scale);
     }

@@ -5,7 +5,7 @@
 
 #define PROMPT_KERNEL KERNEL __launch_bounds__(RECURRENT_THREADS, 4)
 
-// Good to a few parts in 10^7, in a third of the instructions. Where the divisor is too great, it gives zero.
+// With the hardware's approximate exp and division, which are far finer than f16. Too great a divisor gives zero.
 INLINE float quick_silu(float x) { return __fdividef(x, 1.0f + __expf(-x)); }
 
 PROMPT_KERNEL void delta_prepare(const DeltaChunkParams p) {
@@ -44,7 +44,7 @@ struct Window {
         Channel channel(head * KEY_LEN + threadIdx.x);
         channel.load_taps(p);
         float inputs[TOKENS];
-        uint64_t from = reinterpret_cast<uint64_t>(channel.in(p.x, my_chunk() * CHUNK, my_sequence())) - KEPT * p.x.stride[0];
+        uint64_t from = channel.in(p.x, my_chunk() * CHUNK, my_sequence()) - KEPT * p.x.stride[0];
         UNROLLED(i, TOKENS) {
             inputs[i] = token(i) < p.tokens ? __ldg(at<const float>(from)) : 0.0f;
             from += p.x.stride[0];
@@ -73,8 +73,7 @@ struct Window {
 PROMPT_KERNEL void delta_net_prepare(const DeltaNetChunkParams p) {
     static_assert(RECURRENT_THREADS == KEY_LEN);
     __shared__ PrepareShared shared;
-    // The padding puts the two tokens of a quarter of a warp in different banks.
-    __shared__ alignas(16) float convolved[2][CHUNK][KEY_LEN + 4];
+    __shared__ alignas(16) float convolved[2][CHUNK][KEY_LEN];
     const DeltaNetParams& net = p.net;
     const Window window(net);
     const uint32_t first_value = 2 * net.key_heads, first_token = my_chunk() * CHUNK;
@@ -117,7 +116,7 @@ INLINE void store_histories(const DeltaNetParams& p, const Channel& channel) {
             const uint32_t token = start + __ffs(left) - 1;
             const SlotUse use = use_of(token);
             if (use.load != TOKEN_BEFORE) history = channel.history_in(p, use.load);
-            history.push(__ldg(channel.in(p.x, token, my_sequence())));
+            history.push(channel.input(p, token, my_sequence()));
             if (use.store >= 0) channel.store(p, history, use.store);
         }
     }
@@ -143,7 +142,7 @@ INLINE void gate_results(const DeltaNetChunkParams& p, uint32_t head) {
 PROMPT_KERNEL void delta_net_finish(const DeltaNetChunkParams p) {
     static_assert(RECURRENT_THREADS == CHUNK * DELTA_LANES);
     gate_results(p, blockIdx.y);
-    // The first blocks to start each take the channels of one of the heads of q, k and v, or of several if they are few.
+    // The first blocks each take the channels of one of the heads of q, k and v, or of several if the grid is small.
     const uint32_t all_heads = 2 * p.net.key_heads + p.chunks.heads;
     for (uint32_t head = blockIdx.y * gridDim.x + blockIdx.x; head < all_heads; head += gridDim.x * gridDim.y)
         store_histories(p.net, Channel(head * KEY_LEN + threadIdx.x));

@@ -20,7 +20,8 @@ template <class T> INLINE void start_copy(T& to, uint64_t from) {
     constexpr uint32_t PIECES = sizeof(T) / sizeof(uint4);
     UNROLLED(round, (PIECES + RECURRENT_THREADS - 1) / RECURRENT_THREADS) {
         const uint32_t i = round * RECURRENT_THREADS + threadIdx.x;
-        if (PIECES % RECURRENT_THREADS == 0 || i < PIECES) copy_async(reinterpret_cast<uint4*>(&to) + i, from + i * sizeof(uint4));
+        if (PIECES % RECURRENT_THREADS == 0 || i < PIECES)
+            copy_async(reinterpret_cast<uint4*>(&to) + i, from + i * sizeof(uint4));
     }
 }
 
@@ -73,6 +74,14 @@ struct Factors {
     INLINE float operator[](uint32_t c) const { return c % 2 ? pairs[c / 2].y : pairs[c / 2].x; }
 };
 
+// The tokens from `first` to `last` of a chunk.
+struct Run {
+    uint32_t first, last;
+
+    // Whether it has a lane's token `c`.
+    INLINE bool has(uint32_t c) const { return SumTile::column(c) - first <= last - first; }
+};
+
 struct State {
     SumTile tiles[KEY_TILES];
 
@@ -97,10 +106,10 @@ struct State {
         }
     }
 
-    // Takes in the chunk's tokens from `first` to `last`, and gives their results. Other columns mean nothing.
-    INLINE SumTile take_run(const Chunk& chunk, const SumTile& values, uint32_t first, uint32_t last) {
+    // Takes in a run's tokens, and gives their results. Other columns mean nothing.
+    INLINE SumTile take_run(const Chunk& chunk, const SumTile& values, Run run) {
         const ChunkTerms& terms = chunk.terms;
-        const auto in_run = [&](uint32_t c, float value) { return SumTile::column(c) - first <= last - first ? value : 0.0f; };
+        const auto in_run = [&](uint32_t c, float value) { return run.has(c) ? value : 0.0f; };
 
         const RowUnits units(tiles, KEY_TILES);
         SumTile recalled, queried;
@@ -125,7 +134,7 @@ struct State {
 
         const Factors decay_after(terms.decay_after);
         EACH_SUM(r, c) changes(r, c) = in_run(c, changes(r, c) * decay_after[c]);
-        add_along_keys(Operand(changes), chunk.vectors, terms.decay_before[last]);
+        add_along_keys(Operand(changes), chunk.vectors, terms.decay_before[run.last]);
         return results;
     }
 
@@ -177,13 +186,13 @@ KERNEL __launch_bounds__(RECURRENT_THREADS, RESIDENT_BLOCKS) void delta_scan(con
         const Runs runs(chunk.terms.uses[threadIdx.x % CHUNK]);
         const uint32_t tokens = min(CHUNK, rule.tokens - index * CHUNK);
 #pragma unroll 1
-        for (uint32_t first = 0, last; first < tokens; first = last + 1) {
-            last = runs.last(first);
-            const int32_t load = chunk.terms.uses[first].load, store = chunk.terms.uses[last].store;
+        for (Run run = {}; run.first < tokens; run.first = run.last + 1) {
+            run.last = runs.last(run.first);
+            const int32_t load = chunk.terms.uses[run.first].load, store = chunk.terms.uses[run.last].store;
             if (load != TOKEN_BEFORE) state.load(rule, load);
-            const SumTile results = state.take_run(chunk, values, first, last);
+            const SumTile results = state.take_run(chunk, values, run);
             UNROLLED(c, 4) {
-                if (SumTile::column(c) - first <= last - first) *place_in(rule.out, index, c) = {results(0, c), results(1, c)};
+                if (run.has(c)) *place_in(rule.out, index, c) = {results(0, c), results(1, c)};
             }
             if (store >= 0) state.store(rule, store);
         }
