@@ -44,6 +44,7 @@ const FAMILIES: &[(&str, &[u32])] = &[
     ("recurrent", &[75]),
     ("reduce", &[75]),
     ("rope", &[75]),
+    ("rounded", &[75]),
 ];
 
 /// One compiled file.

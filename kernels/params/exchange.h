@@ -47,3 +47,19 @@ typedef struct ExchangeParams {
     uint32_t is_last;
     uint32_t joins;
 } ExchangeParams;
+
+// Rounds a matrix that is a card's part of a large sum. The extent counts groups of four values.
+typedef struct RoundPartParams {
+    Extent extent;
+    Rows part, out;
+} RoundPartParams;
+
+// out = the rounded parts, added in order, plus the addends. The extent counts groups of four values.
+typedef struct SumRoundedParams {
+    Extent extent;
+    uint64_t parts[EXCHANGE_MAX_CARDS];
+    uint64_t part_stride;
+    Rows addends[EXCHANGE_MAX_ADDENDS];
+    Rows out;
+    uint32_t part_count, unused;
+} SumRoundedParams;

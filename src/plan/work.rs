@@ -171,7 +171,7 @@ fn cost(task: &Task) -> Cost {
         Kernel::Fused(_) if Attention::of(task).is_some() => Cost::KeysSeen,
         // It is charged for whichever matrices it reads.
         Kernel::Fused(_) => Cost::Products,
-        Kernel::Exchange(_) => Cost::Traffic,
+        Kernel::Exchange(_) | Kernel::RoundPart | Kernel::SumRounded => Cost::Traffic,
     }
 }
 

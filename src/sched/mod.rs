@@ -54,7 +54,7 @@ pub(crate) fn schedule(
     let work = rewritten.as_ref().unwrap_or(graph);
     let live = live_nodes(work);
     let devices = assign::assign_devices(work, &live, machine, &uploads);
-    let mut schedule = lower::lower(graph, work, &live, &devices, machine, options.exchange)?;
+    let mut schedule = lower::lower(graph, work, &live, &devices, machine, options)?;
     overlap::overlap_large_transfers(&mut schedule, machine);
     if options.fusion {
         fuse::fuse(&mut schedule, machine);

@@ -17,11 +17,14 @@ pub struct CompileOptions {
     /// For a long prompt, upload the experts that are in main memory and multiply on a card. That takes scratch for
     /// one layer's. On by default.
     pub upload_experts: bool,
+    /// Send a prompt's large sums between cards as `f32`. Off by default: their parts are rounded to 11 significant
+    /// bits, which halves the bytes.
+    pub exact_exchange: bool,
 }
 
 impl Default for CompileOptions {
     fn default() -> Self {
-        Self { fusion: true, graphs: true, exchange: Exchange::Auto, upload_experts: true }
+        Self { fusion: true, graphs: true, exchange: Exchange::Auto, upload_experts: true, exact_exchange: false }
     }
 }
 

@@ -78,6 +78,10 @@ pub(crate) enum Kernel {
     Fused(Fused),
     /// One card's side of an exchange. [`ExchangeTask`](super::ExchangeTask) names the operands.
     Exchange(ExchangeForm),
+    /// `[part]`: a card's part of a large sum, rounded for its way to the other cards.
+    RoundPart,
+    /// The sum of such parts. [`RoundedSum`](super::RoundedSum) names the operands.
+    SumRounded,
 }
 
 impl fmt::Display for Kernel {
@@ -85,6 +89,8 @@ impl fmt::Display for Kernel {
         match *self {
             Self::Op(op) => op.fmt(f),
             Self::Exchange(form) => form.fmt(f),
+            Self::RoundPart => f.write_str("round_part"),
+            Self::SumRounded => f.write_str("sum_rounded"),
             Self::Fused(Fused::NormAffine { kind, eps }) => write!(f, "{}·mul", Op::Norm { kind, eps }),
             Self::Fused(Fused::MulMatAdd) => f.write_str("mul_mat+add"),
             Self::Fused(Fused::MulMatGlu(glu)) => write!(f, "gate·up·{}", Op::Glu(glu)),

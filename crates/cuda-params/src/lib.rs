@@ -34,7 +34,7 @@ fn generate() -> Result<String, Box<dyn Error>> {
         .prepend_enum_name(false)
         .derive_default(true)
         // Their long arrays would need an unsafe one, and they are `Zeroable` already.
-        .no_default("Post|Receipts")
+        .no_default("Post|Receipts|SumRoundedParams")
         .layout_tests(false)
         .parse_callbacks(Box::new(PlainData))
         .rustfmt_configuration_file(Some(in_repository("rustfmt.toml")))

@@ -128,6 +128,24 @@ pub struct ExchangeParams {
     pub is_last: u32,
     pub joins: u32,
 }
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct RoundPartParams {
+    pub extent: Extent,
+    pub part: Rows,
+    pub out: Rows,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct SumRoundedParams {
+    pub extent: Extent,
+    pub parts: [u64; 64usize],
+    pub part_stride: u64,
+    pub addends: [Rows; 2usize],
+    pub out: Rows,
+    pub part_count: u32,
+    pub unused: u32,
+}
 pub const MAX_TERMS: RowsGeometry = 4;
 pub type RowsGeometry = ::std::os::raw::c_uint;
 #[repr(C)]

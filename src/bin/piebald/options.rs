@@ -96,6 +96,9 @@ pub struct LoadOptions {
     /// How cards exchange small results in tensor mode: auto, kernel or copy
     #[arg(long, value_name = "WAY", default_value = "auto")]
     pub exchange: Exchange,
+    /// Send a prompt's sums between cards as f32, not rounded to 16 bits
+    #[arg(long)]
+    pub exact_exchange: bool,
     #[command(flatten)]
     pub fit: FitOptions,
     /// How many sequences there are at once, if the command has several.
@@ -202,6 +205,7 @@ impl LoadOptions {
         let mut compile = CompileOptions::default();
         (compile.fusion, compile.graphs) = (!self.no_fusion, !self.no_graphs);
         (compile.exchange, compile.upload_experts) = (self.exchange, !self.no_op_offload);
+        compile.exact_exchange = self.exact_exchange;
         compile
     }
 

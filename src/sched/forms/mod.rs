@@ -9,6 +9,7 @@ mod exchange;
 mod experts;
 mod heads;
 mod products;
+mod rounded;
 mod router;
 
 pub(crate) use attention::Attention;
@@ -17,4 +18,5 @@ pub(crate) use exchange::{ExchangeForm, ExchangeTask};
 pub(crate) use experts::{Bank, Experts, ExpertsForm};
 pub(crate) use heads::{HeadWrite, HeadWriteForm, MAX_HEAD_WRITES};
 pub(crate) use products::*;
+pub(crate) use rounded::RoundedSum;
 pub(crate) use router::{Router, RouterForm};

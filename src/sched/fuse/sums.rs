@@ -3,7 +3,7 @@
 use super::{Flow, Proposal};
 use crate::BinaryOp;
 use crate::graph::{Combine, Op};
-use crate::sched::{ExchangeTask, Fused, Kernel, Task};
+use crate::sched::{ExchangeTask, Fused, Kernel, Operand, RoundedSum, Task};
 
 const ADD: Kernel = Kernel::Op(Op::Binary(BinaryOp::Add));
 
@@ -13,14 +13,23 @@ pub(super) fn exchange_add(flow: &Flow, index: usize) -> Option<Proposal> {
     let (a, b, out) = (task.sources[0], task.sources[1], task.outputs[0]);
     let candidates = [(a, b), (b, a)].into_iter().filter_map(|(sum, addend)| {
         let (at, producer) = flow.producer(&sum, index)?;
-        let exchange = ExchangeTask::of(producer).filter(|task| task.form.combine == Combine::Sum)?;
         let fits = sum.shape == out.shape && [out.shape, [out.shape[0], 1, 1, 1]].contains(&addend.shape);
-        fits.then_some((at, exchange, addend))
+        with_addend(producer, addend, out).filter(|_| fits).map(|task| (at, task))
     });
     // Of two sums, the older one is the residual.
-    let (at, mut exchange, addend) = candidates.max_by_key(|(at, ..)| *at)?;
+    let (at, task) = candidates.max_by_key(|(at, _)| *at)?;
+    Some(Proposal::new(vec![at, index], task))
+}
+
+/// If a task sums the cards' parts: the same with one more addend, and its result in `out`.
+fn with_addend(task: &Task, addend: Operand, out: Operand) -> Option<Task> {
+    if let Some(mut sum) = RoundedSum::of(task) {
+        sum.addends.push(addend);
+        return Some(RoundedSum { out, ..sum }.task());
+    }
+    let mut exchange = ExchangeTask::of(task).filter(|task| task.form.combine == Combine::Sum)?;
     exchange.addends.push(addend);
-    Some(Proposal::new(vec![at, index], ExchangeTask { out, ..exchange }.task()))
+    Some(ExchangeTask { out, ..exchange }.task())
 }
 
 /// A chain of additions, such as parts that were copied from other devices and a residual.

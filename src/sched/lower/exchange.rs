@@ -1,11 +1,15 @@
-//! `tensor` mode's exchanges: one kernel on each card if they are small, and otherwise copies.
+//! `tensor` mode's exchanges: one kernel on each card if they are small, and otherwise copies. A prompt's are rounded
+//! to half the bytes.
 
 use super::Lowering;
 use super::storage::Storage;
 use super::value::Value;
 use crate::graph::Combine;
-use crate::sched::{Action, Exchange, ExchangeForm, ExchangeTask, Home, Kernel, Schedule, Task};
+use crate::sched::{Action, CompileOptions, Exchange, ExchangeForm, ExchangeTask, Home, Kernel, RoundedSum, Schedule, Task};
 use crate::{BufferType, DType, DeviceId, Graph, NodeId, Result};
+
+/// A sum of fewer rows is never rounded, so that a token's bits don't depend on how many drafts share its pass.
+const MIN_ROUNDED_ROWS: usize = 16;
 
 /// By root node: the devices that compute on it.
 pub(super) fn readers(graph: &Graph, live: &[bool], devices: &[DeviceId]) -> Vec<Vec<DeviceId>> {
@@ -29,32 +33,77 @@ impl Lowering<'_> {
         &mut self,
         id: NodeId,
         combine: Combine,
-        way: Exchange,
+        options: &CompileOptions,
         readers: &[DeviceId],
     ) -> Result<()> {
         let node = self.graph.at(id);
         let devices: Vec<_> = node.buffer.iter().flat_map(BufferType::devices).collect();
         let parts = self.read_all(&node.sources, devices[0])?;
-        let copies = if self.is_for_kernels(way, &devices, parts[0]) {
+        let copies = if self.is_for_kernels(options.exchange, &devices, parts[0]) {
             self.exchange_in_kernels(id, combine, &devices, &parts)?
         } else if parts.len() == 1 {
             parts
         } else {
-            let mut wanted: Vec<_> = devices.iter().filter(|device| readers.contains(device)).collect();
+            let mut wanted: Vec<_> = devices.iter().copied().filter(|device| readers.contains(device)).collect();
             // What nothing computes on is an output.
-            wanted.resize(wanted.len().max(1), &devices[0]);
-            let combine_on = |&device| {
-                let to = self.out.scratch(device, DType::F32, node.shape());
-                match combine {
-                    Combine::Sum => self.out.sum(&parts, to)?,
-                    Combine::Join => self.out.concat(&parts, 0, to)?,
-                }
-                Ok(to)
-            };
-            wanted.into_iter().map(combine_on).collect::<Result<_>>()?
+            wanted.resize(wanted.len().max(1), devices[0]);
+            let may_round = combine == Combine::Sum && !options.exact_exchange;
+            if may_round && let Some(sums) = self.sum_rounded(&parts, &wanted)? {
+                sums
+            } else {
+                self.exchange_by_copies(id, combine, &parts, &wanted)?
+            }
         };
         self.storage[id.0] = Some(Storage::Copies(copies));
         Ok(())
+    }
+
+    /// Gives the result on each of `devices`.
+    fn exchange_by_copies(
+        &mut self,
+        id: NodeId,
+        combine: Combine,
+        parts: &[Value],
+        devices: &[DeviceId],
+    ) -> Result<Vec<Value>> {
+        let combine_on = |&device| {
+            let to = self.out.scratch(device, DType::F32, self.graph.at(id).shape());
+            match combine {
+                Combine::Sum => self.out.sum(parts, to)?,
+                Combine::Join => self.out.concat(parts, 0, to)?,
+            }
+            Ok(to)
+        };
+        devices.iter().map(combine_on).collect()
+    }
+
+    /// Gives the sum on each of `cards`, or `None` if it is small or some device lacks the kernels. A card reads its own
+    /// part rounded too, so that all get the same bits.
+    fn sum_rounded(&mut self, parts: &[Value], cards: &[DeviceId]) -> Result<Option<Vec<Value>>> {
+        let (shape, machine) = (parts[0].shape(), self.out.machine);
+        if shape.elements() <= Exchange::MAX_VALUES || shape[1] < MIN_ROUNDED_ROWS {
+            return Ok(None);
+        }
+        let (mut rounded, mut tasks) = (Vec::new(), Vec::new());
+        for &part in parts {
+            let to = self.out.scratch(part.device, RoundedSum::PART_TYPE, RoundedSum::part_shape(shape));
+            let (sources, outputs) = (vec![self.out.operand(part)?], vec![self.out.operand(to)?]);
+            tasks.push((part.device, Task { kernel: Kernel::RoundPart, sources, outputs }));
+            rounded.push(to);
+        }
+        let can_round = |device| tasks.iter().all(|(_, task)| machine.target(device).supports(task));
+        if !parts.iter().map(|part| part.device).chain(cards.iter().copied()).all(can_round) {
+            return Ok(None);
+        }
+        tasks.into_iter().for_each(|(card, task)| self.out.push(card, Action::Compute(task)));
+        let sum_on = |&card| {
+            let to = self.out.scratch(card, DType::F32, shape);
+            let parts = rounded.iter().map(|&part| self.out.fetch(part, card).and_then(|part| self.out.operand(part)));
+            let sum = RoundedSum { parts: parts.collect::<Result<_>>()?, addends: Vec::new(), out: self.out.operand(to)? };
+            self.out.push(card, Action::Compute(sum.task()));
+            Ok(to)
+        };
+        cards.iter().map(sum_on).collect::<Result<_>>().map(Some)
     }
 
     fn is_for_kernels(&mut self, way: Exchange, devices: &[DeviceId], part: Value) -> bool {

@@ -13,7 +13,7 @@ use self::emit::Emitter;
 use self::storage::Storage;
 use self::value::Value;
 use super::schedule::Origin;
-use super::{BufferId, Exchange, Machine, Schedule};
+use super::{BufferId, CompileOptions, Machine, Schedule};
 use crate::graph::{Class, Kind, Layout, Op};
 use crate::{DType, DeviceId, Graph, NodeId, Result};
 
@@ -24,7 +24,7 @@ pub(super) fn lower(
     live: &[bool],
     devices: &[DeviceId],
     machine: &Machine,
-    exchange: Exchange,
+    options: &CompileOptions,
 ) -> Result<Schedule> {
     let origin = |id| Origin {
         label: graph.label(id),
@@ -51,7 +51,7 @@ pub(super) fn lower(
             (_, Some(group)) => pass.lower_row_matmuls(&group, devices[id.0])?,
             (&Kind::Op(op), None) => pass.lower_op(id, op, devices[id.0])?,
             (&Kind::Concat { axis }, None) => pass.lower_concat(id, axis, devices[id.0])?,
-            (&Kind::Exchange(combine), None) => pass.lower_exchange(id, combine, exchange, &readers[id.0])?,
+            (&Kind::Exchange(combine), None) => pass.lower_exchange(id, combine, options, &readers[id.0])?,
             (Kind::Input, None) => pass.lower_input(id)?,
             (Kind::Tensor(_) | Kind::Slice { .. } | Kind::Alias | Kind::View(_), None) => {}
         }

@@ -68,7 +68,9 @@ pub(super) fn need(task: &Task, kernels: &'static dyn Kernels) -> Need {
             | Op::ExpertShares(_),
         )
         | Kernel::Fused(_)
-        | Kernel::Exchange(_) => Need::default(),
+        | Kernel::Exchange(_)
+        | Kernel::RoundPart
+        | Kernel::SumRounded => Need::default(),
     }
 }
 
@@ -127,6 +129,6 @@ fn run(kernel: Kernel, sources: &[View], out: &View, turns: &[f64], crew: &mut C
         Kernel::Fused(Fused::Route(routing)) => routes::choose(x, out, Some((routing, &sources[1])), crew),
         Kernel::Op(Op::ExpertShares(routing)) => routes::shares(routing, x, &sources[1], out, crew),
         Kernel::Op(Op::MulMatId(_)) => unreachable!("it is bound as a mixture"),
-        Kernel::Fused(_) | Kernel::Exchange(_) => unreachable!("`supports` refuses it"),
+        Kernel::Fused(_) | Kernel::Exchange(_) | Kernel::RoundPart | Kernel::SumRounded => unreachable!("`supports` refuses it"),
     }
 }

@@ -1,9 +1,11 @@
-//! One card's side of an exchange.
+//! One card's side of an exchange, and the kernels before and after the copies of a large one.
 
-use super::Plan;
-use super::params::{self, ExchangeParams};
+use bytemuck::Zeroable;
+
+use super::params::{self, ExchangeParams, RoundPartParams, SumRoundedParams};
+use super::{Plan, WARP, is_aligned};
 use crate::graph::Combine;
-use crate::sched::{ExchangeTask, Operand};
+use crate::sched::{ExchangeTask, Operand, RoundedSum};
 
 const THREADS: usize = params::EXCHANGE_THREADS as usize;
 
@@ -32,4 +34,36 @@ impl Plan<'_> {
         let blocks = (part.shape[0] * part.rows()).div_ceil(2 * THREADS).min(most);
         self.launch(("exchange", "exchange"), [blocks, 1, 1], [THREADS, 1], &params).map(drop)
     }
+
+    pub(super) fn round_part(&mut self, part: &Operand, out: &Operand) -> Option<()> {
+        let params = RoundPartParams { extent: groups(part)?, part: self.rows(part), out: self.rows(out) };
+        let threads = (params.extent.len as usize).next_multiple_of(WARP).min(THREADS);
+        self.launch(("rounded", "round_part"), [part.rows(), 1, 1], [threads, 1], &params).map(drop)
+    }
+
+    pub(super) fn sum_rounded(&mut self, sum: &RoundedSum) -> Option<()> {
+        let mut params = SumRoundedParams {
+            extent: groups(&sum.out)?,
+            part_stride: sum.parts.first()?.strides[1] as u64,
+            out: self.rows(&sum.out),
+            part_count: sum.parts.len() as u32,
+            ..Zeroable::zeroed()
+        };
+        for (index, part) in sum.parts.iter().enumerate() {
+            *params.parts.get_mut(index)? = self.address(part);
+        }
+        for (index, addend) in sum.addends.iter().enumerate() {
+            *params.addends.get_mut(index)? = groups(addend).map(|_| self.rows(addend))?;
+        }
+        self.each_value(("rounded", "sum_rounded"), params.extent, &params)
+    }
+}
+
+/// The extent of an `f32` matrix in groups of values, if each can be read with one load.
+fn groups(matrix: &Operand) -> Option<params::Extent> {
+    let ([len, rows, ..], extent) = (matrix.shape, super::extent(matrix));
+    let fits = matrix.rows() == rows
+        && len.is_multiple_of(RoundedSum::GROUP)
+        && is_aligned(matrix, RoundedSum::GROUP * size_of::<f32>());
+    fits.then_some(params::Extent { len: (len / RoundedSum::GROUP) as u32, ..extent })
 }

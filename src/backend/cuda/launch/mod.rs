@@ -20,7 +20,7 @@ use crate::backend::Buffers;
 use crate::buffer::{ALIGNMENT, Space, Span};
 use crate::graph::Op;
 use crate::sched::{
-    Attention, DeltaNet, ExchangeTask, Experts, Fused, HeadWrite, Kernel, Operand, Products, Router, Target,
+    Attention, DeltaNet, ExchangeTask, Experts, Fused, HeadWrite, Kernel, Operand, Products, RoundedSum, Router, Target,
     Task,
 };
 use crate::{DType, DeviceInfo, Error, Result};
@@ -228,6 +228,8 @@ impl Plan<'_> {
                 self.experts(&Experts::of(task)?)
             }
             Kernel::Exchange(_) => self.exchange(&ExchangeTask::of(task)?),
+            Kernel::RoundPart => self.round_part(&sources[0], out),
+            Kernel::SumRounded => self.sum_rounded(&RoundedSum::of(task)?),
         }
     }
 
