@@ -7,6 +7,7 @@ mod assign;
 mod experts;
 mod forms;
 mod fuse;
+mod halves;
 mod live;
 mod lower;
 mod machine;
@@ -55,9 +56,14 @@ pub(crate) fn schedule(
     let live = live_nodes(work);
     let devices = assign::assign_devices(work, &live, machine, &uploads);
     let mut schedule = lower::lower(graph, work, &live, &devices, machine, options)?;
-    overlap::overlap_large_transfers(&mut schedule, machine);
+    if options.overlap {
+        overlap::overlap_gathers(&mut schedule, machine);
+    }
     if options.fusion {
         fuse::fuse(&mut schedule, machine);
+    }
+    if options.overlap {
+        halves::overlap_exchanges(&mut schedule, machine);
     }
     let clocks = order::Clocks::of(&schedule, machine);
     scratch::assign_scratch(&mut schedule, &clocks, machine);

@@ -20,11 +20,21 @@ pub struct CompileOptions {
     /// Send a prompt's large sums between cards as `f32`. Off by default: their parts are rounded to 11 significant
     /// bits, which halves the bytes.
     pub exact_exchange: bool,
+    /// Cut a prompt's work by tokens, so that some cross the link between cards while others are computed. On by
+    /// default.
+    pub overlap: bool,
 }
 
 impl Default for CompileOptions {
     fn default() -> Self {
-        Self { fusion: true, graphs: true, exchange: Exchange::Auto, upload_experts: true, exact_exchange: false }
+        Self {
+            fusion: true,
+            graphs: true,
+            exchange: Exchange::Auto,
+            upload_experts: true,
+            exact_exchange: false,
+            overlap: true,
+        }
     }
 }
 

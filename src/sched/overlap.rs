@@ -1,4 +1,4 @@
-//! Lets a large exchange run beside the matmul that feeds it.
+//! Lets `row` mode gather a large result while the matmul that makes it is still at work.
 //!
 //! The matmul is cut into runs of tokens, and each run's result travels on the receiver's side lane
 //! while the next is computed.
@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use super::{Action, Bytes, Home, Kernel, Lane, Machine, Operand, Schedule, Step, Task};
+use super::{Action, Bytes, Home, Kernel, Lane, Machine, Schedule, Step, Task};
 
 /// A copy of this size takes about four times a link's latency, so cutting finer gains nothing.
 const MIN_CHUNK_BYTES: usize = 512 << 10;
@@ -14,7 +14,7 @@ const MIN_CHUNK_BYTES: usize = 512 << 10;
 const MIN_CHUNK_TOKENS: usize = 64;
 const MAX_CHUNKS: usize = 4;
 
-pub(super) fn overlap_large_transfers(schedule: &mut Schedule, machine: &Machine) {
+pub(super) fn overlap_gathers(schedule: &mut Schedule, machine: &Machine) {
     let mut writers = vec![Vec::new(); schedule.buffers.len()];
     for (index, step) in schedule.steps.iter().enumerate() {
         step.accesses()
@@ -30,7 +30,8 @@ pub(super) fn overlap_large_transfers(schedule: &mut Schedule, machine: &Machine
             buffer.home == Home::Scratch && !machine.target(buffer.device).is_host()
         };
         // With one writer, the receiving buffer belongs to the side lane alone.
-        if ![to, from].iter().all(is_card_scratch) || writers[to.buffer.0].len() != 1 {
+        let has_one_writer = writers[to.buffer.0].len() == 1;
+        if !schedule.is_split_backed(step) || ![to, from].iter().all(is_card_scratch) || !has_one_writer {
             continue;
         }
         let producers = &writers[from.buffer.0];
@@ -73,16 +74,9 @@ fn cut(step: &Step, sent: &Bytes) -> Option<Vec<Step>> {
     let len = tokens.div_ceil(chunks).next_multiple_of(MIN_CHUNK_TOKENS);
     let steps = (0..tokens).step_by(len).map(|start| {
         let run = start..tokens.min(start + len);
-        let task =
-            Task { kernel: task.kernel, sources: vec![w, rows(x, &run)], outputs: vec![rows(result, &run)] };
+        let (sources, outputs) = (vec![w, x.only_rows(run.clone())], vec![result.only_rows(run)]);
+        let task = Task { kernel: task.kernel, sources, outputs };
         Step::new(step.lane, Action::Compute(task), &step.nodes)
     });
     Some(steps.collect())
-}
-
-fn rows(mut matrix: Operand, run: &Range<usize>) -> Operand {
-    matrix.offset += run.start * matrix.strides[1];
-    matrix.extent -= (matrix.shape[1] - run.len()) * matrix.strides[1];
-    matrix.shape[1] = run.len();
-    matrix
 }

@@ -36,6 +36,8 @@ pub(crate) struct Origin {
     pub label: String,
     pub is_named: bool,
     pub has_split_source: bool,
+    /// Its rows, if it is a sum of the devices' parts.
+    pub summed_rows: Option<usize>,
 }
 
 /// One of a device's two ordered queues.

@@ -38,6 +38,14 @@ impl Operand {
     pub fn rows(&self) -> usize {
         self.shape[1] * self.shape[2] * self.shape[3]
     }
+
+    /// Some of a matrix's rows.
+    pub fn only_rows(mut self, rows: Range<usize>) -> Self {
+        self.offset += rows.start * self.strides[1];
+        self.extent -= (self.shape[1] - rows.len()) * self.strides[1];
+        self.shape[1] = rows.len();
+        self
+    }
 }
 
 /// Several ops as one kernel. A target takes the ones that it has, and the rest stay unfused.

@@ -90,6 +90,9 @@ pub struct LoadOptions {
     /// Run each op as a kernel of its own
     #[arg(long)]
     pub no_fusion: bool,
+    /// Never cut a batch so that its copies between cards run beside its kernels
+    #[arg(long)]
+    pub no_overlap: bool,
     /// Multiply by the experts in main memory on the CPU, however long the prompt
     #[arg(long)]
     pub no_op_offload: bool,
@@ -205,7 +208,7 @@ impl LoadOptions {
         let mut compile = CompileOptions::default();
         (compile.fusion, compile.graphs) = (!self.no_fusion, !self.no_graphs);
         (compile.exchange, compile.upload_experts) = (self.exchange, !self.no_op_offload);
-        compile.exact_exchange = self.exact_exchange;
+        (compile.exact_exchange, compile.overlap) = (self.exact_exchange, !self.no_overlap);
         compile
     }
 

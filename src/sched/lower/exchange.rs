@@ -5,7 +5,9 @@ use super::Lowering;
 use super::storage::Storage;
 use super::value::Value;
 use crate::graph::Combine;
-use crate::sched::{Action, CompileOptions, Exchange, ExchangeForm, ExchangeTask, Home, Kernel, RoundedSum, Schedule, Task};
+use crate::sched::{
+    Action, CompileOptions, Exchange, ExchangeForm, ExchangeTask, Home, Kernel, RoundedSum, Schedule, Task,
+};
 use crate::{BufferType, DType, DeviceId, Graph, NodeId, Result};
 
 /// A sum of fewer rows is never rounded, so that a token's bits don't depend on how many drafts share its pass.
@@ -44,7 +46,8 @@ impl Lowering<'_> {
         } else if parts.len() == 1 {
             parts
         } else {
-            let mut wanted: Vec<_> = devices.iter().copied().filter(|device| readers.contains(device)).collect();
+            let mut wanted: Vec<_> =
+                devices.iter().copied().filter(|device| readers.contains(device)).collect();
             // What nothing computes on is an output.
             wanted.resize(wanted.len().max(1), devices[0]);
             let may_round = combine == Combine::Sum && !options.exact_exchange;
@@ -66,6 +69,9 @@ impl Lowering<'_> {
         parts: &[Value],
         devices: &[DeviceId],
     ) -> Result<Vec<Value>> {
+        if combine == Combine::Sum {
+            self.send_parts(parts, devices)?;
+        }
         let combine_on = |&device| {
             let to = self.out.scratch(device, DType::F32, self.graph.at(id).shape());
             match combine {
@@ -96,14 +102,27 @@ impl Lowering<'_> {
             return Ok(None);
         }
         tasks.into_iter().for_each(|(card, task)| self.out.push(card, Action::Compute(task)));
+        self.send_parts(&rounded, cards)?;
         let sum_on = |&card| {
             let to = self.out.scratch(card, DType::F32, shape);
-            let parts = rounded.iter().map(|&part| self.out.fetch(part, card).and_then(|part| self.out.operand(part)));
-            let sum = RoundedSum { parts: parts.collect::<Result<_>>()?, addends: Vec::new(), out: self.out.operand(to)? };
+            let parts = rounded
+                .iter()
+                .map(|&part| self.out.fetch(part, card).and_then(|part| self.out.operand(part)));
+            let sum = RoundedSum {
+                parts: parts.collect::<Result<_>>()?,
+                addends: Vec::new(),
+                out: self.out.operand(to)?,
+            };
             self.out.push(card, Action::Compute(sum.task()));
             Ok(to)
         };
         cards.iter().map(sum_on).collect::<Result<_>>().map(Some)
+    }
+
+    /// Starts all of a sum's copies before any device waits for one. Later reads of the parts find them.
+    fn send_parts(&mut self, parts: &[Value], devices: &[DeviceId]) -> Result<()> {
+        let mut copies = devices.iter().flat_map(|&device| parts.iter().map(move |&part| (part, device)));
+        copies.try_for_each(|(part, device)| self.out.fetch(part, device).map(drop))
     }
 
     fn is_for_kernels(&mut self, way: Exchange, devices: &[DeviceId], part: Value) -> bool {

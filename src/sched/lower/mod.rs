@@ -14,7 +14,7 @@ use self::storage::Storage;
 use self::value::Value;
 use super::schedule::Origin;
 use super::{BufferId, CompileOptions, Machine, Schedule};
-use crate::graph::{Class, Kind, Layout, Op};
+use crate::graph::{Class, Combine, Kind, Layout, Op};
 use crate::{DType, DeviceId, Graph, NodeId, Result};
 
 /// Lowers `graph`, which is the frontend's `original` or a rewrite of it with the same inputs and outputs.
@@ -30,6 +30,7 @@ pub(super) fn lower(
         label: graph.label(id),
         is_named: graph.at(id).name.is_some(),
         has_split_source: graph.has_split_source(id),
+        summed_rows: (graph.at(id).kind == Kind::Exchange(Combine::Sum)).then(|| graph.at(id).shape().rows()),
     };
     let schedule = Schedule {
         device_names: machine.devices.iter().map(|(name, _)| name.clone()).collect(),

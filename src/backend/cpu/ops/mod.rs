@@ -129,6 +129,8 @@ fn run(kernel: Kernel, sources: &[View], out: &View, turns: &[f64], crew: &mut C
         Kernel::Fused(Fused::Route(routing)) => routes::choose(x, out, Some((routing, &sources[1])), crew),
         Kernel::Op(Op::ExpertShares(routing)) => routes::shares(routing, x, &sources[1], out, crew),
         Kernel::Op(Op::MulMatId(_)) => unreachable!("it is bound as a mixture"),
-        Kernel::Fused(_) | Kernel::Exchange(_) | Kernel::RoundPart | Kernel::SumRounded => unreachable!("`supports` refuses it"),
+        Kernel::Fused(_) | Kernel::Exchange(_) | Kernel::RoundPart | Kernel::SumRounded => {
+            unreachable!("`supports` refuses it")
+        }
     }
 }

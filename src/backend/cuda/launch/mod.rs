@@ -20,8 +20,8 @@ use crate::backend::Buffers;
 use crate::buffer::{ALIGNMENT, Space, Span};
 use crate::graph::Op;
 use crate::sched::{
-    Attention, DeltaNet, ExchangeTask, Experts, Fused, HeadWrite, Kernel, Operand, Products, RoundedSum, Router, Target,
-    Task,
+    Attention, DeltaNet, ExchangeTask, Experts, Fused, HeadWrite, Kernel, Operand, Products, RoundedSum,
+    Router, Target, Task,
 };
 use crate::{DType, DeviceInfo, Error, Result};
 
