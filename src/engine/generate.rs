@@ -20,7 +20,8 @@ pub struct GenerateOptions {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Event {
-    /// This many of the prompt's tokens have been read, and more passes of it are to come.
+    /// This many of the prompt's tokens have been read, and more passes of it are to come. In `layer` mode the cards may
+    /// still be at work on the last few passes.
     Read(usize),
     /// The model wrote this token.
     Token(u32),
@@ -128,23 +129,15 @@ impl Writer<'_> {
         if prompt.len() > self.engine.room() {
             return Ok(Some(Stop::Context));
         }
-        let (start, mut read) = (Instant::now(), 0usize);
-        loop {
-            let tokens = &prompt[read..prompt.len().min(read.saturating_add(self.engine.options.batch))];
-            read += tokens.len();
-            let wanted = if read < prompt.len() { 0..0 } else { tokens.len() - 1..tokens.len() };
-            let mut batch = Batch::new(self.sampler.readout());
-            let outputs = self.engine.step(batch.push_wanting(self.sequence, tokens, wanted))?;
-            self.engine.update_draft_model(self.sequence)?;
-            if read == prompt.len() {
-                let token = self.sampler.sample_readout(outputs.readout(0))?;
-                self.answer.prompt_time = Some(start.elapsed());
-                return Ok(self.add(token));
-            }
-            if (self.observe)(Event::Read(read)).is_break() {
-                return Ok(Some(Stop::Cancelled));
-            }
-        }
+        let (start, mut batch) = (Instant::now(), Batch::new(self.sampler.readout()));
+        let mut watch = |read| (self.observe)(Event::Read(read));
+        let Some(outputs) = self.engine.step_watched(batch.push(self.sequence, prompt), &mut watch)? else {
+            return Ok(Some(Stop::Cancelled));
+        };
+        self.engine.update_draft_model(self.sequence)?;
+        let token = self.sampler.sample_readout(outputs.readout(0))?;
+        self.answer.prompt_time = Some(start.elapsed());
+        Ok(self.add(token))
     }
 
     /// Reads the last token with any drafts. It picks a token after each, until one is not the next draft.

@@ -2,7 +2,7 @@
 
 use super::{EngineOptions, Weights};
 use crate::model::{PassGraph, PassInputs, PassShape, Readout};
-use crate::{Error, Executable, Graph, NodeId, Result, Scratch, Tensor, TensorSet};
+use crate::{Error, Executable, Graph, Inputs, NodeId, Result, Scratch, Tensor, TensorSet};
 
 /// A pass of up to this many tokens has exactly its size, and gives a row for each. So every step of one such size
 /// uses one pass, whichever rows it wants.
@@ -54,6 +54,19 @@ impl Pass {
             inputs,
             outputs: [Some(output), hidden, tokens, scores],
             runs: 0,
+        })
+    }
+
+    /// Counts a run that has ended, and gives its results.
+    fn results(&mut self) -> Result<Results<'_>> {
+        self.runs += 1;
+        let [readout, hidden, tokens, scores] = self.outputs;
+        let floats = |node: Option<NodeId>| node.map_or(Ok(&[][..]), |node| self.executable.output(node));
+        Ok(Results {
+            readout: floats(readout)?,
+            hidden: floats(hidden)?,
+            tokens: tokens.map_or(Ok(&[][..]), |node| self.executable.output(node))?,
+            scores: floats(scores)?,
         })
     }
 }
@@ -145,20 +158,35 @@ impl Passes {
 
     /// Runs the prepared pass on its own inputs, which those of a draft model's steps follow.
     pub fn run(&mut self, inputs: &[PassInputs<Vec<i32>>]) -> Result<Results<'_>> {
-        let pass = self.kept.last_mut().ok_or_else(|| Error::Invalid("no pass has been prepared".into()))?;
-        let nodes = pass.inputs.iter().flat_map(PassInputs::all);
-        for (&node, values) in nodes.zip(inputs.iter().flat_map(PassInputs::all)) {
-            pass.executable.set_input(node, values)?;
-        }
+        let pass = self.prepared()?;
+        set_inputs(&mut pass.executable.inputs(), &pass.inputs, inputs)?;
         pass.executable.run()?;
-        pass.runs += 1;
-        let [readout, hidden, tokens, scores] = pass.outputs;
-        let floats = |node: Option<NodeId>| node.map_or(Ok(&[][..]), |node| pass.executable.output(node));
-        Ok(Results {
-            readout: floats(readout)?,
-            hidden: floats(hidden)?,
-            tokens: tokens.map_or(Ok(&[][..]), |node| pass.executable.output(node))?,
-            scores: floats(scores)?,
-        })
+        pass.results()
     }
+
+    /// Runs the prepared pass on all the inputs that `next` gives, and gives the results of the last.
+    pub fn run_each(
+        &mut self,
+        mut next: impl FnMut() -> Result<Option<PassInputs<Vec<i32>>>>,
+    ) -> Result<Results<'_>> {
+        let pass = self.prepared()?;
+        pass.executable.run_each(|inputs| match next()? {
+            Some(values) => set_inputs(inputs, &pass.inputs, &[values]).map(|()| true),
+            None => Ok(false),
+        })?;
+        pass.results()
+    }
+
+    fn prepared(&mut self) -> Result<&mut Pass> {
+        self.kept.last_mut().ok_or_else(|| Error::Invalid("no pass has been prepared".into()))
+    }
+}
+
+fn set_inputs(
+    inputs: &mut Inputs,
+    nodes: &[PassInputs<NodeId>],
+    values: &[PassInputs<Vec<i32>>],
+) -> Result<()> {
+    let mut pairs = nodes.iter().flat_map(PassInputs::all).zip(values.iter().flat_map(PassInputs::all));
+    pairs.try_for_each(|(&node, values)| inputs.set(node, values))
 }

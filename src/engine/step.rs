@@ -1,8 +1,8 @@
 //! A step: a batch's tokens, dealt into passes and run.
 
-use std::ops::Range;
+use std::ops::{ControlFlow, Range};
 
-use super::passes::{Results, shape_for};
+use super::passes::{Passes, Results, shape_for};
 use super::{Batch, Engine, Outputs, SequenceId};
 use crate::model::{PassInputs, PassShape, Readout};
 use crate::{Error, Result};
@@ -20,11 +20,46 @@ struct Job {
     wanted: Range<usize>,
 }
 
+/// The tokens that are dealt into one pass.
+struct Deal {
+    runs: Vec<(SequenceId, Range<usize>)>,
+    /// The places in the pass of the tokens that give rows.
+    wanted: Vec<usize>,
+    /// Whether nobody wants its results.
+    is_idle: bool,
+    shape: PassShape,
+}
+
+impl Deal {
+    /// Adds the wanted rows of its pass to `outputs`.
+    fn collect(&self, Results { readout, hidden, .. }: Results, outputs: &mut Outputs) {
+        let shape = self.shape;
+        if shape.readout == Readout::InputSquares {
+            return outputs.readout.extend_from_slice(readout);
+        }
+        for (place, &token) in self.wanted.iter().enumerate() {
+            let row = if shape.rows == shape.tokens { token } else { place };
+            for (from, to) in [(readout, &mut outputs.readout), (hidden, &mut outputs.hidden)] {
+                let len = from.len() / shape.rows;
+                to.extend_from_slice(&from[row * len..][..len]);
+            }
+        }
+    }
+}
+
+/// Is told how many of a step's tokens the passes so far have taken, before each further pass. It may end the step.
+pub(super) type Watch<'a> = &'a mut dyn FnMut(usize) -> ControlFlow<()>;
+
 impl Engine {
     /// Adds each entry's tokens to its sequence and reads them, in as few passes as the batch size allows.
     ///
     /// If it fails, every sequence has the tokens that it had before.
     pub fn step(&mut self, batch: &Batch) -> Result<Outputs> {
+        self.step_watched(batch, &mut |_| ControlFlow::Continue(())).map(Option::unwrap_or_default)
+    }
+
+    /// As [`step`](Self::step). If `watch` ends it there are no outputs, and the sequences stay as far as they were read.
+    pub(super) fn step_watched(&mut self, batch: &Batch, watch: Watch) -> Result<Option<Outputs>> {
         self.check(batch)?;
         let mut outputs = self.outputs_for(batch)?;
         let mut jobs = Vec::new();
@@ -38,14 +73,18 @@ impl Engine {
                 wanted: start + entry.wanted.start..start + entry.wanted.end,
             });
         }
-        let mut run = || {
-            self.arrange_pool()?;
-            while self.run_pass(batch, &jobs, &mut outputs)? {}
-            Ok(())
-        };
-        run()
-            .map(|()| outputs)
-            .inspect_err(|_| jobs.iter().for_each(|job| drop(self.truncate(job.sequence, job.start))))
+        let flow = self.arrange_pool().and_then(|()| self.run_passes(batch, &jobs, &mut outputs, watch));
+        match flow
+            .inspect_err(|_| jobs.iter().for_each(|job| drop(self.truncate(job.sequence, job.start))))?
+        {
+            ControlFlow::Continue(()) => Ok(Some(outputs)),
+            ControlFlow::Break(()) => {
+                for job in &jobs {
+                    self.truncate(job.sequence, job.start + self.taken(job))?;
+                }
+                Ok(None)
+            }
+        }
     }
 
     fn check(&self, batch: &Batch) -> Result<()> {
@@ -78,8 +117,72 @@ impl Engine {
         reserved.map(|()| outputs).map_err(|_| Error::Invalid(format!("{len} logits don't fit in memory")))
     }
 
-    /// Reads the next pass's worth of the jobs' unread tokens. It gives whether there were any.
-    fn run_pass(&mut self, batch: &Batch, jobs: &[Job], outputs: &mut Outputs) -> Result<bool> {
+    /// How many of a job's own tokens are in passes by now.
+    fn taken(&self, job: &Job) -> usize {
+        self.sequences.get(job.sequence).map_or(0, |own| own.read.saturating_sub(job.start))
+    }
+
+    fn run_passes(
+        &mut self,
+        batch: &Batch,
+        jobs: &[Job],
+        outputs: &mut Outputs,
+        watch: Watch,
+    ) -> Result<ControlFlow<()>> {
+        let mut flow = ControlFlow::Continue(());
+        let mut deal_on = |engine: &Self| {
+            let deal = engine.deal(batch, jobs)?;
+            if deal.is_some() {
+                flow = watch(jobs.iter().map(|job| engine.taken(job)).sum());
+            }
+            Ok(deal.filter(|_| flow.is_continue()))
+        };
+        let mut next = self.deal(batch, jobs)?;
+        while let Some(deal) = next {
+            self.prepare(deal.shape)?;
+            let reads = jobs.iter().map(|job| Ok((job.sequence, self.sequences.get(job.sequence)?.read)));
+            let reads = reads.collect::<Result<Vec<_>>>()?;
+            let mut passes = std::mem::take(&mut self.passes);
+            let ran = self.run_alike(&mut passes, deal, &mut deal_on, outputs);
+            self.passes = passes;
+            next = ran.inspect_err(|_| {
+                // What the passes stored may be anything.
+                reads.iter().for_each(|&(sequence, read)| drop(self.sequences.forget_after(sequence, read)));
+            })?;
+        }
+        Ok(flow)
+    }
+
+    /// Runs a deal in the prepared pass, and gives the first that is left. Nothing waits for the results of an idle
+    /// one, so the next follows while it is still under way, if that has the same shape.
+    fn run_alike(
+        &mut self,
+        passes: &mut Passes,
+        mut deal: Deal,
+        mut deal_on: impl FnMut(&Self) -> Result<Option<Deal>>,
+        outputs: &mut Outputs,
+    ) -> Result<Option<Deal>> {
+        let inputs = self.inputs_for(&deal)?;
+        if !deal.is_idle {
+            deal.collect(passes.run(&[inputs])?, outputs);
+            return deal_on(self);
+        }
+        let (mut first, mut left) = (Some(inputs), None);
+        let results = passes.run_each(|| {
+            if first.is_some() || !deal.is_idle {
+                return Ok(first.take());
+            }
+            left = deal_on(self)?;
+            let Some(alike) = left.take_if(|next| next.shape == deal.shape) else { return Ok(None) };
+            deal = alike;
+            self.inputs_for(&deal).map(Some)
+        })?;
+        deal.collect(results, outputs);
+        if deal.is_idle { Ok(left) } else { deal_on(self) }
+    }
+
+    /// The next pass's worth of the jobs' unread tokens, if there are any.
+    fn deal(&self, batch: &Batch, jobs: &[Job]) -> Result<Option<Deal>> {
         let longest = self.options.longest_pass();
         let most_of_one = self.options.longest_run(self.model());
         let mut runs = Vec::new();
@@ -95,7 +198,7 @@ impl Engine {
             }
         }
         if len == 0 {
-            return Ok(false);
+            return Ok(None);
         }
 
         let wanted =
@@ -107,32 +210,20 @@ impl Engine {
         let readout = if is_idle { Readout::Likeliest(1) } else { batch.readout };
         let mut shape = shape_for(len, wanted.len(), readout, longest);
         shape.hidden = batch.hidden && !is_idle;
-        self.prepare(shape)?;
+        let runs = runs.into_iter().map(|(job, run)| (job.sequence, run)).collect();
+        Ok(Some(Deal { runs, wanted, is_idle, shape }))
+    }
 
+    /// Records a deal's tokens as read, and gives the inputs of their pass.
+    fn inputs_for(&mut self, deal: &Deal) -> Result<PassInputs<Vec<i32>>> {
         let mut inputs = PassInputs::<Vec<i32>>::default();
-        for (job, run) in &runs {
-            self.add_run(&mut inputs, job.sequence, run.clone())?;
+        for (sequence, run) in &deal.runs {
+            self.add_run(&mut inputs, *sequence, run.clone())?;
         }
-        (len..shape.tokens).for_each(|_| self.add_padding(&mut inputs));
-        inputs.wanted = wanted.iter().map(|&at| at as i32).collect();
-        inputs.wanted.resize(shape.rows, 0);
-
-        let Results { readout, hidden, .. } = self.passes.run(&[inputs]).inspect_err(|_| {
-            // What the pass stored may be anything.
-            runs.iter().for_each(|(job, run)| drop(self.sequences.forget_after(job.sequence, run.start)));
-        })?;
-        if batch.readout == Readout::InputSquares {
-            outputs.readout.extend_from_slice(readout);
-            return Ok(true);
-        }
-        for (place, &token) in wanted.iter().enumerate() {
-            let row = if shape.rows == shape.tokens { token } else { place };
-            for (from, to) in [(readout, &mut outputs.readout), (hidden, &mut outputs.hidden)] {
-                let len = from.len() / shape.rows;
-                to.extend_from_slice(&from[row * len..][..len]);
-            }
-        }
-        Ok(true)
+        (inputs.tokens.len()..deal.shape.tokens).for_each(|_| self.add_padding(&mut inputs));
+        inputs.wanted = deal.wanted.iter().map(|&at| at as i32).collect();
+        inputs.wanted.resize(deal.shape.rows, 0);
+        Ok(inputs)
     }
 
     /// Makes the pass of this shape the next to run.

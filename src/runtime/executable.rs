@@ -5,14 +5,15 @@ use std::{fmt, sync::Arc};
 
 use smallvec::SmallVec;
 
+use super::inputs::{check_type, find};
 use super::queue::Queue;
 use super::scratch::span_of;
 use super::tensor::{Arena, Holder};
-use super::{Context, Scratch, Tensor, TensorSet};
-use crate::backend::{Buffers, Event};
+use super::{Context, Inputs, Scratch, Tensor, TensorSet};
+use crate::backend::Buffers;
 use crate::buffer::{Memory, Space};
-use crate::sched::{Home, IndexLimit, Port};
-use crate::{DType, Element, Error, NodeId, Result, Schedule};
+use crate::sched::Home;
+use crate::{Element, Error, NodeId, Result, Schedule};
 
 /// A graph that is ready to run many times. A run allocates nothing on any device.
 ///
@@ -90,54 +91,57 @@ impl Executable {
 
     /// Sets an input for this and later runs. The values are copied at once.
     pub fn set_input<T: Element>(&mut self, input: NodeId, values: &[T]) -> Result<()> {
-        check_type::<T>(find(&self.schedule.inputs, input, "input")?.1)?;
-        self.set_input_bytes(input, bytemuck::cast_slice(values))
+        self.inputs().set(input, values)
     }
 
     /// As [`set_input`](Self::set_input), from bytes in the input's own type.
     pub fn set_input_bytes(&mut self, input: NodeId, bytes: &[u8]) -> Result<()> {
-        let (index, port) = find(&self.schedule.inputs, input, "input")?;
-        if bytes.len() != port.bytes {
-            let reason = format!(
-                "input {} takes {} bytes of {}, not {}",
-                port.label,
-                port.bytes,
-                port.dtype,
-                bytes.len()
-            );
-            return Err(Error::Invalid(reason));
-        }
-        let mut limits = self.schedule.index_limits.iter().filter(|limit| limit.input == input);
-        limits.try_for_each(|limit| check_indices(limit, port, bytes))?;
-        for place in &port.places {
-            let buffer = self.schedule.buffer(place.buffer);
-            if let Some(memory) = &mut self.staging[buffer.device.0] {
-                memory.write(buffer.offset + place.range.start, bytes)?;
-            }
-        }
-        self.is_set[index] = true;
-        Ok(())
+        self.inputs().set_bytes(input, bytes)
+    }
+
+    /// As [`set_input`](Self::set_input), for a caller that also feeds [`run_each`](Self::run_each).
+    pub fn inputs(&mut self) -> Inputs<'_> {
+        Inputs { schedule: &self.schedule, staging: &mut self.staging, is_set: &mut self.is_set }
     }
 
     /// Runs the graph, and returns when every device has finished.
     ///
     /// After an [`Error::Device`], the state that the graph writes may hold anything.
     pub fn run(&mut self) -> Result<()> {
-        self.run_between(None)
+        self.run_with(|queue, _| queue.run(None))
     }
 
     /// As [`run`](Self::run), giving the seconds that it took by a card's clock.
     pub(super) fn run_timed(&mut self) -> Result<f64> {
         let timers = self.queue.timers()?;
-        self.run_between(Some(&timers))?;
+        self.run_with(|queue, _| queue.run(Some(&timers)))?;
         timers[1].seconds_since(&*timers[0])
     }
 
-    fn run_between(&mut self, timers: Option<&[Box<dyn Event>; 2]>) -> Result<()> {
-        let mut inputs = self.schedule.inputs.iter().zip(&self.is_set);
-        if let Some((port, _)) = inputs.find(|(port, is_set)| !**is_set && !port.places.is_empty()) {
-            return Err(Error::Invalid(format!("input {} has not been set", port.label)));
+    /// Runs the graph for as long as `next` sets some inputs and gives `true`, and returns when every device has
+    /// finished. The outputs are those of the last run, and all results are those of running it time after time.
+    ///
+    /// Where the devices take turns, as in `layer` mode, the first starts on a run while the others are still at work
+    /// on earlier ones. `next` is then called ahead of them, and must not use this graph's state or scratch.
+    pub fn run_each(&mut self, mut next: impl FnMut(&mut Inputs) -> Result<bool>) -> Result<()> {
+        if self.schedule.handovers.is_none() {
+            while next(&mut self.inputs())? {
+                self.run()?;
+            }
+            return Ok(());
         }
+        if !next(&mut self.inputs())? {
+            return Ok(());
+        }
+        let context = self.scratch.context().clone();
+        self.run_with(|queue, mut inputs| queue.run_each(&context, inputs.schedule, || next(&mut inputs)))
+    }
+
+    /// Has `run` run the queue, once all that it reads is there and nothing else uses what it writes.
+    fn run_with(&mut self, run: impl FnOnce(&mut Queue, Inputs) -> Result<()>) -> Result<()> {
+        let inputs =
+            Inputs { schedule: &self.schedule, staging: &mut self.staging, is_set: &mut self.is_set };
+        inputs.check_all_set()?;
         self.parts.iter().try_for_each(|(tensor, part)| tensor.check_written(*part))?;
         let locks = self.arenas.iter().map(|(arena, writes)| match writes {
             true => (None, Some(arena.memory.write())),
@@ -145,7 +149,7 @@ impl Executable {
         });
         let _held: SmallVec<[_; 8]> = locks.collect();
         self.has_outputs = false;
-        self.scratch.run(&self.schedule, || self.queue.run(timers))?;
+        self.scratch.run(&self.schedule, || run(&mut self.queue, inputs))?;
         self.has_outputs = true;
         Ok(())
     }
@@ -178,40 +182,4 @@ impl fmt::Debug for Executable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Executable").field(&self.schedule.counts()).finish()
     }
-}
-
-fn find<'a>(ports: &'a [Port], node: NodeId, kind: &str) -> Result<(usize, &'a Port)> {
-    let found = ports.iter().enumerate().find(|(_, port)| port.node == node);
-    found.ok_or_else(|| Error::Invalid(format!("node {} is not an {kind} of this graph", node.0)))
-}
-
-fn check_type<T: Element>(port: &Port) -> Result<()> {
-    if port.dtype != T::DTYPE {
-        return Err(Error::Invalid(format!("{} is of {}, not {}", port.label, port.dtype, T::DTYPE)));
-    }
-    Ok(())
-}
-
-/// Kernels can't report a bad index, so it is caught here.
-fn check_indices(limit: &IndexLimit, port: &Port, bytes: &[u8]) -> Result<()> {
-    let IndexLimit { layout, rows, skips, .. } = limit;
-    let size = port.dtype.block_bytes();
-    for element in 0..layout.shape.elements() {
-        let (_, at) = (0..4).fold((element, layout.offset), |(rest, at), axis| {
-            (rest / layout.shape[axis], at + rest % layout.shape[axis] * layout.strides[axis])
-        });
-        let bytes = &bytes[at * size..][..size];
-        let index = match port.dtype {
-            DType::I64 => bytemuck::pod_read_unaligned::<i64>(bytes),
-            _ => bytemuck::pod_read_unaligned::<i32>(bytes).into(),
-        };
-        let is_allowed = usize::try_from(index).map_or(*skips && index == -1, |index| index < *rows);
-        if !is_allowed {
-            return Err(Error::Invalid(format!(
-                "input {} holds the index {index}, but the rows are 0..{rows}",
-                port.label
-            )));
-        }
-    }
-    Ok(())
 }

@@ -1,12 +1,14 @@
 //! A schedule's steps as calls on streams, prepared once so that a run only issues them.
 
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
 use super::Context;
 use super::launchers::{Launchers, SharedProgram};
+use super::relay::{Handover, Relay};
 use crate::backend::{Buffers, Event, Program, Stream, cuda};
 use crate::buffer::{Space, Span};
-use crate::sched::{Action, Bytes, Lane, Schedule, Step};
+use crate::sched::{Action, Bytes, Home, Lane, Schedule, Step};
 use crate::{Error, Result};
 
 enum Call {
@@ -27,6 +29,10 @@ enum Call {
 pub(super) struct Queue {
     launchers: Launchers,
     calls: Vec<Call>,
+    /// By step: the call that issues it, if any does.
+    call_of: Vec<usize>,
+    /// It is made when it is first needed.
+    relay: Option<Relay>,
     events: Vec<Option<Box<dyn Event>>>,
     /// By lane. An unused lane has none.
     streams: Vec<Option<Box<dyn Stream>>>,
@@ -46,6 +52,8 @@ impl Queue {
         let mut queue = Self {
             launchers: Launchers::default(),
             calls: Vec::new(),
+            call_of: Vec::new(),
+            relay: None,
             events: Vec::new(),
             streams,
             last_lane: schedule.last_lane,
@@ -56,6 +64,9 @@ impl Queue {
         let mut regions = schedule.regions.iter().peekable();
         let mut recorded_on = Vec::new();
         for (index, &Step { lane, ref action, .. }) in schedule.steps.iter().enumerate() {
+            let is_inside_region = matches!(action, Action::Compute(_))
+                && regions.peek().is_none_or(|next| next.steps.start != index);
+            queue.call_of.push(queue.calls.len() - usize::from(is_inside_region));
             let call = match *action {
                 Action::Compute(_) => {
                     let Some(region) = regions.next_if(|region| region.steps.start == index) else {
@@ -120,16 +131,78 @@ impl Queue {
 
     /// Two timers for [`run`](Self::run).
     pub fn timers(&self) -> Result<[Box<dyn Event>; 2]> {
-        let stream = made(&self.streams, self.last_lane.map_or(usize::MAX, |lane| lane.0))?;
-        Ok([stream.timer()?, stream.timer()?])
+        Ok([self.last_stream()?.timer()?, self.last_stream()?.timer()?])
+    }
+
+    fn last_stream(&self) -> Result<&dyn Stream> {
+        made(&self.streams, self.last_lane.map_or(usize::MAX, |lane| lane.0))
     }
 
     /// Issues every call, between `timers` if there are any, and waits once. Nothing is still running when it
     /// returns, even with an error.
     pub fn run(&mut self, timers: Option<&[Box<dyn Event>; 2]>) -> Result<()> {
         let mark = |at: usize| timers.map_or(Ok(()), |timers| timers[at].record());
-        let outcome = mark(0).and_then(|()| self.issue()).and_then(|()| mark(1)).and_then(|()| self.finish());
-        outcome.map_err(|mut first| {
+        let issued = mark(0).and_then(|()| self.issue(None)).and_then(|()| mark(1));
+        self.settle(issued)
+    }
+
+    /// Issues a run, and another for as long as `next` gives `true`, by the schedule's handovers. As with
+    /// [`run`](Self::run), nothing is still running when it returns, or when `next` panics.
+    pub fn run_each(
+        &mut self,
+        context: &Context,
+        schedule: &Schedule,
+        mut next: impl FnMut() -> Result<bool>,
+    ) -> Result<()> {
+        let mut relay = self.relay.take().map_or_else(|| self.new_relay(context, schedule), Ok)?;
+        relay.restart();
+        let issued = catch_unwind(AssertUnwindSafe(|| {
+            loop {
+                relay.begin_run()?;
+                self.issue(Some(&relay))?;
+                relay.end_run()?;
+                if !next()? {
+                    return Ok(());
+                }
+            }
+        }));
+        self.relay = Some(relay);
+        match issued {
+            Ok(issued) => self.settle(issued),
+            Err(panic) => {
+                drop(self.settle(Ok(())));
+                resume_unwind(panic)
+            }
+        }
+    }
+
+    fn new_relay(&mut self, context: &Context, schedule: &Schedule) -> Result<Relay> {
+        let mut handovers = Vec::new();
+        for handover in schedule.handovers.iter().flatten() {
+            let [last, lane] = [handover.last, handover.next].map(|step| schedule.steps[step].lane);
+            // Host work has finished by the time the next run is issued.
+            if !context.0.machine.target(last.device()).is_host() {
+                self.open(context, lane)?;
+                let event = self.open(context, last)?.event()?;
+                let [last, next] = [handover.last, handover.next].map(|step| self.call_of[step]);
+                handovers.push(Handover { last, event, next, lane });
+            }
+        }
+        let uploads = schedule.steps.iter().zip(&self.call_of).filter_map(|(step, &call)| {
+            let (Action::Transfer { from: source, .. }, &Call::Copy { lane, from, .. }) =
+                (&step.action, self.calls.get(call)?)
+            else {
+                return None;
+            };
+            (schedule.buffer(source.buffer).home == Home::Staging).then_some((call, lane, from))
+        });
+        let stages = self.streams.chunks(2).filter(|lanes| lanes[0].is_some()).count();
+        Relay::new(context, handovers, &uploads.collect::<Vec<_>>(), self.last_stream()?, stages)
+    }
+
+    /// Waits for all that has been issued, whether or not that went well.
+    fn settle(&self, issued: Result<()>) -> Result<()> {
+        issued.and_then(|()| self.finish()).map_err(|mut first| {
             // A card that waits for a lost one may report the loss as its own, so every card that fails is named.
             for later in self.streams.iter().flatten().filter_map(|stream| stream.synchronize().err()) {
                 if let (Error::Device { device, reason }, Error::Device { device: other, .. }) =
@@ -145,14 +218,18 @@ impl Queue {
         })
     }
 
-    fn issue(&mut self) -> Result<()> {
+    fn issue(&mut self, relay: Option<&Relay>) -> Result<()> {
         let _held = self.has_exchanges.then(cuda::hold_cards);
         let stream = |lane: Lane| made(&self.streams, lane.0);
-        for call in &mut self.calls {
+        for (index, call) in self.calls.iter_mut().enumerate() {
+            for handover in relay.iter().flat_map(|relay| relay.before(index)) {
+                stream(handover.lane)?.wait(&*handover.event)?;
+            }
             match *call {
                 Call::Launch(ref mut program) => program.launch()?,
                 Call::LaunchTogether(ref programs, _) => self.launchers.launch(programs)?,
                 Call::Copy { lane, to, from, blocks } => {
+                    let from = relay.map_or(Ok(None), |relay| relay.source(index))?.unwrap_or(from);
                     stream(lane)?.copy(to, from)?;
                     if blocks {
                         stream(lane)?.synchronize()?;
@@ -161,6 +238,7 @@ impl Queue {
                 Call::Record(event) => made(&self.events, event)?.record()?,
                 Call::Wait(lane, event) => stream(lane)?.wait(made(&self.events, event)?)?,
             }
+            relay.map_or(Ok(()), |relay| relay.after(index))?;
         }
         Ok(())
     }

@@ -118,6 +118,10 @@ impl Scratch {
         self.0.spans.get(device.0).map_or(0, |span| span.len())
     }
 
+    pub(super) fn context(&self) -> &Context {
+        &self.0.context
+    }
+
     /// Why it doesn't hold a schedule, if it doesn't.
     fn lack(&self, schedule: &Schedule) -> Option<String> {
         if !self.0.context.has_devices_of(schedule) {

@@ -17,6 +17,7 @@ mod overlap;
 mod place;
 mod print;
 mod regions;
+mod relay;
 mod schedule;
 mod scratch;
 mod task;
@@ -31,6 +32,7 @@ pub(crate) use live::live_nodes;
 pub(crate) use machine::Machine;
 pub use options::{CompileOptions, Exchange};
 pub use place::{DeviceLoad, PlaceOptions, Placement, SplitMode, place};
+pub(crate) use relay::Handover;
 pub(crate) use schedule::{Action, Buffer, Bytes, Home, IndexLimit, Lane, Port, Region, Step};
 pub use schedule::{Schedule, ScheduleCounts};
 pub(crate) use task::{BufferId, Fused, Kernel, Operand, Target, Task};
@@ -57,6 +59,7 @@ pub(crate) fn schedule(
     let devices = assign::assign_devices(work, &live, machine, &uploads);
     let mut schedule = lower::lower(graph, work, &live, &devices, machine, options)?;
     if options.overlap {
+        relay::fetch_early(&mut schedule, machine);
         overlap::overlap_gathers(&mut schedule, machine);
     }
     if options.fusion {
@@ -69,5 +72,6 @@ pub(crate) fn schedule(
     scratch::assign_scratch(&mut schedule, &clocks, machine);
     clocks.insert_waits(&mut schedule);
     regions::mark_regions(&mut schedule, machine, options.graphs);
+    schedule.handovers = options.overlap.then(|| relay::handovers(&schedule)).flatten();
     Ok(schedule)
 }

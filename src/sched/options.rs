@@ -20,8 +20,8 @@ pub struct CompileOptions {
     /// Send a prompt's large sums between cards as `f32`. Off by default: their parts are rounded to 11 significant
     /// bits, which halves the bytes.
     pub exact_exchange: bool,
-    /// Cut a prompt's work by tokens, so that some cross the link between cards while others are computed. On by
-    /// default.
+    /// Cut a prompt's work by tokens, so that some cross the link between cards while others are computed, and let
+    /// cards that take turns work on [successive runs](crate::Executable::run_each) at once. On by default.
     pub overlap: bool,
 }
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::{BufferId, ExchangeForm, Kernel, Operand, Task};
+use super::{BufferId, ExchangeForm, Handover, Kernel, Operand, Task};
 use crate::graph::Layout;
 use crate::{DType, DeviceId, NodeId};
 
@@ -27,6 +27,8 @@ pub struct Schedule {
     pub(crate) exchanges: Exchanges,
     /// The lane that finishes last: waiting for it waits for everything.
     pub(crate) last_lane: Option<Lane>,
+    /// What keeps order between two runs, if it is worth starting one before the other has ended.
+    pub(crate) handovers: Option<Vec<Handover>>,
     pub(crate) warnings: Vec<String>,
 }
 

@@ -90,7 +90,7 @@ pub struct LoadOptions {
     /// Run each op as a kernel of its own
     #[arg(long)]
     pub no_fusion: bool,
-    /// Never cut a batch so that its copies between cards run beside its kernels
+    /// Don't overlap a prompt's copies between cards with its kernels, or one batch with the next
     #[arg(long)]
     pub no_overlap: bool,
     /// Multiply by the experts in main memory on the CPU, however long the prompt

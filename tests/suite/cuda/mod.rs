@@ -10,5 +10,6 @@ mod exchange_faults;
 mod experts;
 mod fusion;
 mod packing;
+mod prompt_exchange;
 mod slots;
 mod vectors;

@@ -3,6 +3,7 @@
 mod generate;
 mod passes;
 mod random_edits;
+mod relay;
 mod sequences;
 
 use piebald::engine::{Engine, EngineOptions};

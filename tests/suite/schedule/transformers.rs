@@ -134,12 +134,12 @@ fn scratch_does_not_grow_with_depth() {
 }
 
 #[test]
-fn large_exchanges_travel_in_chunks_beside_the_matmul() {
+fn large_gathers_travel_in_chunks_beside_the_matmul() {
     let body = OnRig::new(|_| {
         let context = Context::open("cuda:0,cuda:1").unwrap();
         let model = Transformer {
             layers: 1,
-            width: 2048,
+            width: 4096,
             heads: 2,
             kv_heads: 2,
             neurons: 64,
@@ -148,16 +148,16 @@ fn large_exchanges_travel_in_chunks_beside_the_matmul() {
             joined: false,
             experts: 0,
         };
-        let mut options = PlaceOptions::new(SplitMode::Tensor, context.devices());
+        let mut options = PlaceOptions::new(SplitMode::Row, context.devices());
         options.quant = Some(DType::Q8_0);
         let graph = model.build(130).unwrap().graph;
         let schedule =
             context.schedule(&graph, place(&graph, &options).unwrap().tensors(), &CompileOptions::default());
         let text = schedule.unwrap().to_string();
-        // Two exchanges, in two directions, of two chunks each.
+        // The results of the output and down matrices, in two chunks each.
         assert_eq!(
             text.lines().filter(|line| line.contains(" side ") && line.contains("transfer")).count(),
-            8,
+            4,
             "{text}"
         );
         assert!(error_against_one_device(model, &context, &options, 130) < 2e-3);
