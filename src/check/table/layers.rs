@@ -236,6 +236,20 @@ pub(super) fn feed_forward(table: &mut Table) {
     }
 }
 
+/// Two blocks on a batch so long that cards round their parts, and take the tokens in two halves.
+pub(super) fn prompt_sums(table: &mut Table) {
+    let (weights, width, grain) = (Weights::TensorMode(&[DType::F32; 2]), 1024, 8);
+    let up = weights.matrix([width, 2 * grain], SplitAxis::Rows, grain);
+    let down = weights.matrix([2 * grain, width], SplitAxis::Columns, grain);
+    table.add([floats([width, 260]).home(Home::Input), up, down], Tolerance::F16, |graph, nodes| {
+        (0..2).try_fold(nodes[0], |x, _| {
+            let hidden = graph.mul_mat(nodes[1], x)?;
+            let sum = graph.mul_mat(nodes[2], hidden)?;
+            graph.add(sum, x)
+        })
+    });
+}
+
 const HEAD: usize = 32;
 const KV_HEADS: usize = 4;
 const GROUP: usize = 2;

@@ -75,6 +75,7 @@ const ROWS: &[Row] = &[
     ("mul_mat_glu", layers::mul_mat_glu),
     ("projections", layers::projections),
     ("feed_forward", layers::feed_forward),
+    ("prompt_sums", layers::prompt_sums),
     ("expert_block", experts::expert_block),
     ("normed_rope", attention::normed_rope),
     ("rotated_cache", copies::rotated_cache),

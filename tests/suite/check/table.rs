@@ -71,6 +71,8 @@ fn check_card(rig: &str, card: usize) -> BTreeSet<String> {
         assert!(passed > 2500);
         // This checks its sums too, between two of the card's streams.
         context.time_exchange(&[context.devices()[0]; 2], Exchange::Kernel, 600).unwrap();
+        let twice = Context::open(&format!("{device},{device}")).unwrap();
+        assert_eq!(run(&twice, |case| case.op() == "prompt_sums"), (1, Vec::new()));
         check_only_quantisers_are_missing(&unsupported);
     });
     let stats = body.run(rig, &format!("cuda:{card}"), &[]).passed();

@@ -2,6 +2,7 @@
 
 use piebald::{BufferType, CompileOptions, Context, DType, Graph, Slice, Split, SplitAxis, TensorSpec};
 
+use crate::plan::REFERENCE;
 use crate::support::{
     Random,
     command::{THREE_CARDS, TWO_CARDS, simulated},
@@ -83,24 +84,20 @@ fn wide(architecture: &'static str) -> Tiny {
 #[test]
 fn half_the_bytes_cross_the_link_and_kernels_run_meanwhile() {
     let folder = scratch();
-    let model = Tiny { feed_forward: 1024, ..wide("llama") }.write(&folder);
+    let (model, rig) = (wide("llama").write(&folder), folder.path().join("rig.toml"));
+    // With slower memory, so small a model's kernels outlast its copies, as a large one's do.
+    std::fs::write(&rig, REFERENCE.replace("427.0", "15.0").replace("345.0", "12.0")).unwrap();
     let [plain, hidden] = ["--exact-exchange --no-overlap", ""].map(|flags| {
         let line = "run --raw -n 1 --split-mode tensor --tensor-split 1,1 --exchange kernel";
-        simulated(TWO_CARDS, line).words(flags).option("-p", "~".repeat(256)).model(&model).succeeds()
+        simulated(&rig, line).words(flags).option("-p", "~".repeat(256)).model(&model).succeeds()
     });
     let bytes = hidden.count("/peer_bytes") as f64 / plain.count("/peer_bytes") as f64;
     assert!((0.5..0.505).contains(&bytes), "{bytes}");
-    for card in 0..2 {
-        // So small a model is bound by the link, so it is the card's time that can be hidden.
-        let [plain, hidden] = [&plain, &hidden].map(|run| {
-            let seconds = |key| run.stats["devices"][card][key].as_f64().unwrap();
-            seconds("link_hidden_seconds") / seconds("busy_seconds")
-        });
-        assert!(
-            plain < 0.01 && hidden > 0.25,
-            "{plain} and {hidden} of card {card}'s work runs beside copies"
-        );
-    }
+    let [plain, hidden] = [plain, hidden].map(|run| {
+        let copying = run.count("/peer_bytes") as f64 / 2.0 / 8e9;
+        run.stats["devices"][1]["link_hidden_seconds"].as_f64().unwrap() / copying
+    });
+    assert!(plain < 0.05 && hidden > 0.8, "the slower card works during {plain} and {hidden} of its copies");
 }
 
 #[test]

@@ -17,7 +17,7 @@ use piebald::{
 
 use crate::support::{header::Header, scratch};
 
-const REFERENCE: &str = include_str!("../../../crates/cuda-sim/rigs/5060ti-3060.toml");
+pub const REFERENCE: &str = include_str!("../../../crates/cuda-sim/rigs/5060ti-3060.toml");
 const MIB: u64 = 1 << 20;
 
 /// A card of a rig file.
