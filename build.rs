@@ -28,6 +28,7 @@ const FAMILIES: &[(&str, &[u32])] = &[
     ("matvec_int8_1", &[75]),
     ("matvec_experts", &[75]),
     ("matmul_float", &[75, 80, 89]),
+    ("attention_prefill", &[75, 80]),
     ("attention", &[75, 80]),
     ("matvec_float", &[75, 89]),
     ("matvec_batch_float", &[75, 89]),

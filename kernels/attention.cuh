@@ -11,6 +11,15 @@
 #include "params/attention.h"
 #include "rows.cuh"
 
+// threadIdx.x, for use inside a long loop. What follows from this one isn't computed before the loop, where the
+// addresses of every case would each take a register.
+INLINE uint32_t fresh_thread() {
+    uint32_t thread;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+    __builtin_assume(thread < ATTENTION_THREADS);
+    return thread;
+}
+
 // One row of the result.
 struct Query {
     uint32_t query, head, batch;
@@ -114,7 +123,7 @@ template <uint32_t COUNT> struct RowResult {
                 values[i | step] = a - b;
             }
         }
-        const float factor = 1.0f / sqrtf(len);
+        const float factor = rsqrtf(len);
 #pragma unroll
         for (uint32_t i = 0; i < COUNT; ++i) values[i] *= factor;
     }
@@ -127,12 +136,15 @@ template <uint32_t COUNT> struct RowResult {
         for (uint32_t i = 0; i < COUNT; ++i)
             gates[i] = p.gate.data && place(i) < p.v.shape[0] ? __ldg(gate + place(i)) : 0.0f;
         const float sink = p.sinks ? weight_of(at<const float>(p.sinks)[row.head], greatest) : 0.0f;
+        // An exact division is a call, around which the tensor-core kernels would spill registers.
+        const float inverse = __fdividef(1.0f, __fadd_rn(total, sink));
 #pragma unroll
-        for (uint32_t i = 0; i < COUNT; ++i) values[i] = total == 0.0f ? 0.0f : values[i] / __fadd_rn(total, sink);
+        for (uint32_t i = 0; i < COUNT; ++i) values[i] = total == 0.0f ? 0.0f : __fmul_rn(values[i], inverse);
         if (p.hadamard > 1) transform(p.hadamard);
 #pragma unroll
         for (uint32_t i = 0; i < COUNT; ++i) {
-            if (place(i) < p.v.shape[0]) out[place(i)] = p.gate.data ? values[i] * sigmoid(gates[i]) : values[i];
+            if (place(i) < p.v.shape[0])
+                out[place(i)] = p.gate.data ? __fdividef(values[i], 1.0f + expf(-gates[i])) : values[i];
         }
     }
 

@@ -123,7 +123,7 @@ class Kernel:
                     faults.append(
                         f"takes {cost:.2f} instructions per weight of {name}, where {budget} are allowed"
                     )
-        wants_mma = self.family == "matmul_float" or re.fullmatch(r"attention_\d+", self.name)
+        wants_mma = self.family == "matmul_float" or re.fullmatch(r"attention_(prefill_)?\d+", self.name)
         if (
             wants_mma or (self.family == "matmul_int8" and self.target >= 80)
         ) and not self.tensor_instructions():

@@ -4,11 +4,22 @@
 #include "tensors.h"
 
 enum AttentionGeometry {
-    ATTENTION_THREADS = 128,
+    ATTENTION_THREADS = 256,
+    // The keys of a tile, at most.
     ATTENTION_KEYS = 64,
-    ATTENTION_WARP_ROWS = 16,
-    // The values of a result's row that one block of attention, and one warp of attention_plain, computes.
-    ATTENTION_VALUES = 128,
+    // The most rows of a block of attention_LEN, of attention_prefill_LEN, and of the latter while it gives a row
+    // the bits that the former does.
+    ATTENTION_DECODE_ROWS = 16,
+    ATTENTION_PREFILL_ROWS = 128,
+    ATTENTION_FEW_ROWS = 32,
+    // The longest head for which a warp can keep 16 rows. Longer ones halve the last two counts.
+    ATTENTION_LEN_OF_16_ROWS = 256,
+    ATTENTION_LEN_OF_16_ROWS_ON_75 = 128,
+    // A block's dynamic shared memory: so many bytes for each value of a head, but no more than the limit.
+    ATTENTION_SHARED_PER_VALUE = 384,
+    ATTENTION_SHARED_LIMIT = 98304,
+    ATTENTION_SHARED_LIMIT_ON_75 = 63488,
+    // The values of a result's row that one warp of attention_plain computes.
     ATTENTION_PLAIN_VALUES = 256,
     ATTENTION_MAX_SPLITS = 64,
 };
@@ -32,8 +43,8 @@ typedef struct AttentionParams {
     // How many blocks share the values of a row.
     uint32_t parts;
     uint32_t splits;
+    // The splits that fill the card. A block of many rows takes more than these only for a long context.
+    uint32_t filling_splits;
     uint32_t block_rows;
-    // The fewest warps of a block that have rows of their own. The others share those rows and take other keys.
-    uint32_t row_warps;
     uint32_t unused;
 } AttentionParams;

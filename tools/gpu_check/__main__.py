@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from . import bundle, correctness, decoding, sanitizer, speed
+from . import attention, bundle, correctness, decoding, sanitizer, speed
 from .report import Report, Result, Status
 from .run import Run, StageError
 
@@ -28,6 +28,7 @@ STAGES: dict[str, tuple[int, Stage]] = {
     "cublas": (3, speed.cublas),
     "kernels": (8, speed.kernels),
     "decoding": (9, decoding.decoding),
+    "attention": (5, attention.attention),
     "tokens": (8, speed.tokens),
 }
 # This leaves ten of the eight minutes' seconds for stopping processes and removing files.

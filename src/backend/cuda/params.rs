@@ -55,10 +55,16 @@ pub struct Extent {
     pub n2: u32,
     pub rows: u32,
 }
-pub const ATTENTION_THREADS: AttentionGeometry = 128;
+pub const ATTENTION_THREADS: AttentionGeometry = 256;
 pub const ATTENTION_KEYS: AttentionGeometry = 64;
-pub const ATTENTION_WARP_ROWS: AttentionGeometry = 16;
-pub const ATTENTION_VALUES: AttentionGeometry = 128;
+pub const ATTENTION_DECODE_ROWS: AttentionGeometry = 16;
+pub const ATTENTION_PREFILL_ROWS: AttentionGeometry = 128;
+pub const ATTENTION_FEW_ROWS: AttentionGeometry = 32;
+pub const ATTENTION_LEN_OF_16_ROWS: AttentionGeometry = 256;
+pub const ATTENTION_LEN_OF_16_ROWS_ON_75: AttentionGeometry = 128;
+pub const ATTENTION_SHARED_PER_VALUE: AttentionGeometry = 384;
+pub const ATTENTION_SHARED_LIMIT: AttentionGeometry = 98304;
+pub const ATTENTION_SHARED_LIMIT_ON_75: AttentionGeometry = 63488;
 pub const ATTENTION_PLAIN_VALUES: AttentionGeometry = 256;
 pub const ATTENTION_MAX_SPLITS: AttentionGeometry = 64;
 pub type AttentionGeometry = ::std::os::raw::c_uint;
@@ -87,8 +93,8 @@ pub struct AttentionParams {
     pub heads: u32,
     pub parts: u32,
     pub splits: u32,
+    pub filling_splits: u32,
     pub block_rows: u32,
-    pub row_warps: u32,
     pub unused: u32,
 }
 pub const EXCHANGE_THREADS: ExchangeGeometry = 256;

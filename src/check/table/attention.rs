@@ -169,9 +169,9 @@ pub(super) fn attention(table: &mut Table) {
         for keys in [1, 15, 16, 17, 47, 48, 49, 63, 64, 65, 191, 192, 193, 700] {
             add(new(1, keys));
         }
-        // With two heads, these are around 16, 32 and 64 rows.
+        // With two heads, these are around 8, 16, 32, 64 and 128 rows.
         for queries in
-            [2, 4, 7, 8, 9, 16, 17, 31, 32, 33].into_iter().filter(|&n| dtype != DType::F32 || n < 10)
+            [2, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65].into_iter().filter(|&n| dtype != DType::F32 || n < 10)
         {
             add(new(queries, queries + if queries % 2 == 1 { 40 } else { 0 }));
         }
@@ -200,6 +200,7 @@ pub(super) fn attention(table: &mut Table) {
     add(Attention { strides: Strides::Transposed, ..Attention::new(DType::F16, 3, 20) });
     // More tiles of keys than CUDA makes splits.
     add(Attention::new(DType::F16, 1, 4200));
+    tiles(table);
     hidden_keys(table);
     for axis in [SplitAxis::Rows, SplitAxis::Columns] {
         for types in [&[DType::F16, DType::Q8_0][..], &[DType::Q4_0, DType::F32, DType::BF16]] {
@@ -208,6 +209,30 @@ pub(super) fn attention(table: &mut Table) {
                 graph.attention(nodes[0], nodes[1], nodes[2], AttentionOptions::default())
             });
         }
+    }
+}
+
+/// CUDA divides heads of each length in its own way, for up to 16 rows, up to 32, and more.
+fn tiles(table: &mut Table) {
+    use DType::{F16, Q4_0, Q8_0};
+    for (len, caches) in [
+        (64, [[Q4_0, Q4_0], [Q8_0, F16], [Q8_0, Q4_0]]),
+        (128, [[Q4_0, F16], [F16, F16], [Q8_0, Q8_0]]),
+        (256, [[F16, Q8_0], [Q4_0, Q4_0], [Q8_0, F16]]),
+        (512, [[Q8_0, Q8_0], [F16, Q4_0], [F16, F16]]),
+    ] {
+        for (cache, queries) in caches.into_iter().zip([2, 4, 7]) {
+            let base = Attention::new(cache[0], queries, 97);
+            Attention { cache, lens: [len; 2], heads: [5, 1, 1], ..base }.add_to(table);
+        }
+    }
+    // A block takes tile after tile if there are more tiles than splits, or so many KV heads that the keys aren't
+    // split. Sharp scores keep moving its maxima.
+    for (cache, mask) in [([F16, Q8_0], None), ([Q4_0, F16], Some((F16, Values::MASK)))] {
+        let sharp =
+            |queries, keys| Attention { cache, mask, query_size: 3.0, ..Attention::new(F16, queries, keys) };
+        sharp(1, 4200).add_to(table);
+        Attention { heads: [19, 19, 1], ..sharp(33, 70) }.add_to(table);
     }
 }
 
@@ -232,7 +257,7 @@ pub(super) fn gated_attention(table: &mut Table) {
 fn hidden_keys(table: &mut Table) {
     const TAIL: Values = Values::Pattern("tail", |_, key, _| if key < 21 { 0.0 } else { f32::NEG_INFINITY });
     for dtype in [DType::F16, DType::Q8_0, DType::F32] {
-        for queries in [1, 12] {
+        for queries in [1, 12, 17] {
             let cache = source(dtype, [64, 256]).used_rows(21);
             let mask = source(DType::F16, [256, queries]).values(TAIL);
             table.add(

@@ -146,7 +146,7 @@ pub(super) fn ranged_attention(table: &mut Table) {
         for cache in caches.into_iter().flat_map(|k| caches.map(|v| [k, v])) {
             add(Case { cache, len: 64, heads: [3, 1], ..Case::new(cache[0], pass).windowed(50, Some(59)) });
         }
-        for (len, heads) in [(128, [1, 1]), (256, [6, 1]), (32, [20, 1])] {
+        for (len, heads) in [(128, [1, 1]), (256, [6, 1]), (512, [2, 1]), (32, [20, 1])] {
             add(Case { len, heads, has_sinks: true, ..Case::new(DType::Q4_0, pass) });
         }
     }

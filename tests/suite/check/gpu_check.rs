@@ -54,7 +54,17 @@ fn a_bundle_runs_every_stage_and_gives_no_simulated_time() {
         &["simulated GPUs", "| compute-sanitizer | not run |", "cuda:0,cuda:0", "Planned, MiB"],
     );
     for stage in [
-        "ops", "splits", "exchange", "model", "qwen35", "experts", "passes", "copy", "kernels", "decoding",
+        "ops",
+        "splits",
+        "exchange",
+        "model",
+        "qwen35",
+        "experts",
+        "passes",
+        "copy",
+        "kernels",
+        "decoding",
+        "attention",
         "tokens",
     ] {
         assert_holds(&report, &[&format!("| {stage} | passed |")]);

@@ -84,7 +84,8 @@ fn check_card(rig: &str, card: usize) -> BTreeSet<String> {
 
 #[test]
 fn every_op_and_kernel_works_on_compute_capability_7_5() {
-    assert_eq!(check_card("2080ti-3090-4070", 0), ["matmul_bf16", "to_bf16_pairs"].map(String::from).into());
+    let unused = ["attention_prefill_512", "matmul_bf16", "to_bf16_pairs"];
+    assert_eq!(check_card("2080ti-3090-4070", 0), unused.map(String::from).into());
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! What is particular to the CUDA backend. Its ops are tested with the others', from the table of cases.
 
+mod attention;
 mod blocks;
 mod cache_writes;
 mod counts;

@@ -203,7 +203,8 @@ const INT8_FAMILIES: &str = "matvec_int8_1 matvec_int8_2 matvec_int8_3 matvec_in
 #[test]
 fn machine_code_keeps_to_its_budgets_and_uses_tensor_cores() {
     let families = format!(
-        "{INT8_FAMILIES} matvec_float matvec_experts experts matmul_int8 matmul_float attention delta_scan"
+        "{INT8_FAMILIES} matvec_float matvec_experts experts matmul_int8 matmul_float attention \
+         attention_prefill delta_scan"
     );
     let tables = kernel_report(env!("OUT_DIR"), "86", &families).unwrap();
     for text in ["| matvec_int8_1 | sm_86 | q4_k |", "| matvec_int8_4 | sm_86 | q6_k |", "IMMA", "HMMA"] {
