@@ -21,7 +21,8 @@ use nvcc::Nvcc;
 /// Each file in `kernels/`, with the compute capabilities at which its code changes. Slowest first.
 const FAMILIES: &[(&str, &[u32])] = &[
     ("matmul_int8", &[75, 80]),
-    ("matvec_batch", &[75]),
+    ("matmul_fast", &[80]),
+    ("matmul_fast_narrow", &[75, 80]),
     ("matvec_int8_4", &[75]),
     ("matvec_int8_3", &[75]),
     ("matvec_int8_2", &[75]),

@@ -14,26 +14,65 @@ template <class T> INLINE T* result_row(uint64_t data, uint32_t len) {
     return at<T>(data) + static_cast<uint64_t>(blockIdx.x) * len;
 }
 
+// What a norm multiplies the row by, besides its weight. Every thread must call it.
+INLINE float norm_scale(const ActivationParams& p, uint64_t x) {
+    if (!p.norm_weight) return 1.0f;
+    float squares = 0.0f;
+    for (uint32_t i = threadIdx.x; i < p.extent.len / 8; i += blockDim.x)
+        squares = add_squares(squares, load_eight(x, i));
+    return rms_scale(reduce_block(squares, Sum(), 0.0f), p.extent.len, p.eps);
+}
+
+// Zeros past the row's end.
+INLINE Eight weighed_eight(const ActivationParams& p, uint64_t x, uint32_t i) {
+    if (i >= p.extent.len / 8) return {};
+    Eight values = load_eight(x, i);
+    if (p.norm_weight) weigh(values, load_eight(p.norm_weight, i));
+    return values;
+}
+
 // int8 codes, with a GroupScale for every 32.
 ROW_KERNEL void to_int8(const ActivationParams p) {
     const uint64_t x = source_row(p);
-    const uint32_t eights = p.extent.len / 8, plane_len = eights / 2 / p.planes;
-    float norm = 1.0f, squares = 0.0f;
-    if (p.norm_weight) {
-        for (uint32_t i = threadIdx.x; i < eights; i += blockDim.x) squares = add_squares(squares, load_eight(x, i));
-        norm = rms_scale(reduce_block(squares, Sum(), 0.0f), p.extent.len, p.eps);
-    }
+    const uint32_t eights = p.extent.len / 8;
+    const float norm = norm_scale(p, x);
     for (uint32_t first = blockIdx.y * blockDim.x; first < eights; first += gridDim.y * blockDim.x) {
-        const uint32_t i = min(first + threadIdx.x, eights - 1), piece = i / 2;
-        Eight values = load_eight(x, i);
-        if (p.norm_weight) weigh(values, load_eight(p.norm_weight, i));
-        const Quantized result = quantize_eight(values);
-        if (first + threadIdx.x >= eights) continue;
-        result_row<uint2>(p.codes, eights)[(piece % p.planes * plane_len + piece / p.planes) * 2 + i % 2] =
-            result.codes;
+        const uint32_t i = first + threadIdx.x;
+        const Quantized result = quantize_eight(weighed_eight(p, x, i));
+        if (i >= eights) continue;
+        result_row<uint2>(p.codes, eights)[i] = result.codes;
         if (i % 4 == 0)
             result_row<GroupScale>(p.scales, eights / 4)[i / 4] = {result.group.scale * norm, result.group.sum * norm};
     }
+}
+
+template <uint32_t LANES> INLINE void write_steps(const ActivationParams& p) {
+    constexpr uint32_t STEP_LANES = STEP_LEN / 8;
+    const uint64_t x = source_row(p);
+    const bool is_padding = blockIdx.x >= p.extent.rows;
+    const uint32_t steps = (p.extent.len + STEP_LEN - 1) / STEP_LEN;
+    const float norm = is_padding ? 1.0f : norm_scale(p, x);
+    for (uint32_t first = blockIdx.y * blockDim.x; first < steps * STEP_LANES; first += gridDim.y * blockDim.x) {
+        const uint32_t i = first + threadIdx.x, step = i / STEP_LANES, lane = i % STEP_LANES;
+        const Quantized result = quantize_eight<LANES>(is_padding ? Eight{} : weighed_eight(p, x, i));
+        // A product is too great by BIAS, and by 128 for each weight, since those are unsigned.
+        const float scale = result.group.scale * norm;
+        float excess = fmaf(scale, BIAS, 128 * norm * result.group.sum);
+        excess += __shfl_xor_sync(ALL_LANES, excess, LANES);
+        if (step >= steps) continue;
+        const uint64_t place = static_cast<uint64_t>(step) * gridDim.x + blockIdx.x;
+        at<uint2>(p.codes)[place * STEP_LANES + lane] = result.codes;
+        StepScales& scales = at<StepScales>(p.scales)[place];
+        if (lane % LANES == 0) scales.scales[lane / LANES] = scale;
+        if (lane % (2 * LANES) == 0) scales.corrections[lane / (2 * LANES)] = -excess;
+    }
+}
+
+// For the fast kernels: the first step of every vector, then the second of every one, and so on. Zeros fill the last
+// step, and the vectors past x's own.
+ROW_KERNEL void to_int8_steps(const ActivationParams p) {
+    if (p.span == 32) write_steps<4>(p);
+    else write_steps<8>(p);
 }
 
 // f16, with a power-of-two scale for the row.

@@ -10,7 +10,7 @@ struct Batch {
 };
 
 INLINE Batch my_batch(const MatmulParams& p) {
-    if (blockIdx.z == 0) return {};
+    if (blockIdx.z == 0 || p.splits > 1) return {};
     const uint32_t i2 = blockIdx.z % p.n2, i3 = blockIdx.z / p.n2;
     return {blockIdx.z, i2, i3, i2 / p.share2, i3 / p.share3};
 }

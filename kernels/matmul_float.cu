@@ -91,7 +91,8 @@ template <class Format> INLINE void matmul_float(const MatmulParams& p) {
     constexpr uint32_t PARTS = Format::PARTS;
     const Tile tile = my_tile(p, TILE_ROWS, FLOAT_TILE_COLUMNS / PARTS);
     if (ends_early(p, tile)) return;
-    const uint32_t pieces = Format::pieces(p.len), steps = (pieces + STEP_PIECES - 1) / STEP_PIECES;
+    const uint32_t pieces = Format::pieces(p.len);
+    const Steps steps = my_steps(p, (pieces + STEP_PIECES - 1) / STEP_PIECES);
     const auto vector = [&](uint32_t local) { return tile_vector(p, tile, local / PARTS) * PARTS + local % PARTS; };
 
     // A thread copies one piece of two rows of each side.
@@ -104,12 +105,12 @@ template <class Format> INLINE void matmul_float(const MatmulParams& p) {
         auto& stage = shared.stages[step % STAGES];
         const uint64_t piece = step * STEP_PIECES + my_piece;
 #pragma unroll
-        for (int i = 0; i < 2; ++i) {
+        for (int i = 0; i < 2 && step < steps.end; ++i) {
             uint4 *weights = stage.weights.at(my_rows[i], my_piece), *vectors = stage.columns.at(my_rows[i], my_piece);
             if (piece < pieces) {
                 copy_async(weights, weight_rows[i] + 16 * piece);
                 copy_async(vectors, column_rows[i] + 16 * piece);
-            } else if (step < steps) {
+            } else {
                 *weights = *vectors = uint4{};
             }
         }
@@ -129,25 +130,25 @@ template <class Format> INLINE void matmul_float(const MatmulParams& p) {
                 {__ldg(scales + scaled_vectors[0] * blocks), __ldg(scales + scaled_vectors[1] * blocks)}};
     };
 
-    WarpTile products = {};
-    fetch(0);
-    fetch(1);
-    BlockScales scales = block_scales(0);
+    WarpTile products[1] = {};
+    fetch(steps.first);
+    fetch(steps.first + 1);
+    BlockScales scales = block_scales(steps.first);
 #pragma unroll 1
-    for (uint32_t step = 0; step < steps; ++step) {
+    for (uint32_t step = steps.first; step < steps.end; ++step) {
         wait_for_copies<1>();
         // After this barrier no warp still reads the stage that the next fetch overwrites.
         __syncthreads();
         fetch(step + 2);
         const BlockScales next = block_scales(step + 1);
         auto& stage = shared.stages[step % STAGES];
-        add_step<Format>(products, stage.weights, stage.columns, warp_row, warp_column, columns_left, scales);
+        add_step<Format>(products[0], stage.weights, stage.columns, warp_row, warp_column, columns_left, scales);
         scales = next;
     }
     wait_for_copies<0>();
     __syncthreads();
-    store_tile<PARTS>(p, tile, products, shared.spills[warp], warp % 4, warp_column,
-                      [&](uint32_t vector) { return Format::scale(p, vector); });
+    finish_tile<PARTS, FLOAT_TILE_COLUMNS>(p, tile, products, shared.spills[warp], warp % 4, warp_column,
+                                           [&](uint32_t vector) { return Format::scale(p, vector); });
 }
 
 KERNEL __launch_bounds__(FLOAT_TILE_THREADS, 2) void matmul_f16(const MatmulParams p) { matmul_float<F16>(p); }

@@ -1,18 +1,9 @@
-// Packed block formats times many vectors: the prefill kernels.
+// Block formats times many vectors, with the weights as they are: the exact tile kernels.
 //
 // A step unpacks 128 values of each row to int8 in shared memory, while the next step's loads are in flight.
-// Each group of 32 is then one integer product, on tensor cores from compute capability 8.0 and by dp4a below.
+// Each group of 32 is then one integer product on tensor cores, with scales of its own.
 #include "formats/all.cuh"
-#include "quantize.cuh"
-#include "tile.cuh"
-
-constexpr uint32_t STEP_GROUPS = 4;
-// One piece of padding keeps eight rows on different banks.
-constexpr uint32_t ROW_PIECES = 2 * STEP_GROUPS + 1;
-
-// Integer sums start from the bits of this float. Below 2^22 they then read as it plus the sum, with no conversion.
-constexpr float BIAS = 12582912.0f;
-constexpr int BIAS_BITS = 0x4b400000;
+#include "tile_int8.cuh"
 
 struct Step {
     uint4 weights[TILE_ROWS][ROW_PIECES];
@@ -23,77 +14,19 @@ struct Step {
     float4 column_scales[STEP_GROUPS][INT8_TILE_COLUMNS + 1];
 };
 
-// The operands of one group's product, for 16 rows and for 16 columns. multiply<FIRST, END> adds the products of
-// halves FIRST to END of the group, for the eight columns `n`.
-#if __CUDA_ARCH__ >= 800
-struct RowCodes {
-    uint32_t words[4];
-    INLINE void load(const uint4 (*rows)[ROW_PIECES], uint32_t g) {
-        load_matrices(words, &rows[a_row()][2 * g + a_piece()]);
-    }
-};
-
-struct ColumnCodes {
-    uint32_t words[4];
-    INLINE void load(const uint4 (*rows)[ROW_PIECES], uint32_t g) {
-        load_matrices(words, &rows[b_row()][2 * g + b_piece()]);
-    }
-};
-
-template <int FIRST, int END> INLINE void multiply(int (&c)[4], const RowCodes& a, const ColumnCodes& b, int n) {
-    if constexpr (END - FIRST == 2) {
-        asm volatile(
-            "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-            : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
-            : "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]), "r"(b.words[2 * n]),
-              "r"(b.words[2 * n + 1]));
-    } else {
-        asm volatile(
-            "mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-            : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
-            : "r"(a.words[2 * FIRST]), "r"(a.words[2 * FIRST + 1]), "r"(b.words[2 * n + FIRST]));
-    }
+// Adds the products of halves FIRST to END of a group, for 16 rows and eight of 16 columns.
+template <int FIRST, int END> INLINE void multiply(int (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[4], int n) {
+    if constexpr (END - FIRST == 2) mma_int8<true>(c, a, b[2 * n], b[2 * n + 1]);
+    else mma_half_int8<true>(c, a[2 * FIRST], a[2 * FIRST + 1], b[2 * n + FIRST]);
 }
-#else
-struct RowCodes {
-    uint32_t words[2][8];
-    INLINE void load(const uint4 (*rows)[ROW_PIECES], uint32_t g) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            const uint4 piece = rows[threadIdx.x % WARP / 4 + i / 2 * 8][2 * g + i % 2];
-#pragma unroll
-            for (int j = 0; j < 4; ++j) words[i / 2][i % 2 * 4 + j] = word(piece, j);
-        }
-    }
-};
-
-struct ColumnCodes {
-    uint4 pieces[4][2];
-    INLINE void load(const uint4 (*rows)[ROW_PIECES], uint32_t g) {
-#pragma unroll
-        for (int i = 0; i < 8; ++i)
-            pieces[i / 2][i % 2] = rows[i / 4 * 8 + threadIdx.x % 4 * 2 + i / 2 % 2][2 * g + i % 2];
-    }
-};
-
-template <int FIRST, int END> INLINE void multiply(int (&c)[4], const RowCodes& a, const ColumnCodes& b, int n) {
-#pragma unroll
-    for (int i = 4 * FIRST; i < 4 * END; ++i) {
-#pragma unroll
-        for (int j = 0; j < 4; ++j)
-            c[j] = dot_signed(a.words[j / 2][i], word(b.pieces[2 * n + j % 2][i / 4], i % 4), c[j]);
-    }
-}
-#endif
 
 // Adds one scale's worth of products, for 32 rows by the eight columns `n`.
 template <class Format, int FIRST, int END>
-INLINE void add_scaled(float (&first)[4], float (&second)[4], const RowCodes (&a)[2], const float2 (&rows)[4],
-                       const ColumnCodes& b, int n, const float4 (&columns)[2]) {
+INLINE void add_scaled(float (&first)[4], float (&second)[4], const uint32_t (&a)[2][4], const float2 (&rows)[4],
+                       const uint32_t (&b)[4], int n, const float4 (&columns)[2]) {
     float sums[2] = {columns[0].y, columns[1].y};
     if constexpr (Format::HAS_OFFSET && Format::HALVES) {
-        RowCodes ones;
-        memset(&ones, 1, sizeof(ones));
+        const uint32_t ones[4] = {EACH_BYTE, EACH_BYTE, EACH_BYTE, EACH_BYTE};
         int totals[4] = {};
         multiply<FIRST, END>(totals, ones, b, n);
         sums[0] = totals[0] * columns[0].x;
@@ -115,9 +48,9 @@ INLINE void add_scaled(float (&first)[4], float (&second)[4], const RowCodes (&a
 
 template <class Format> INLINE void add_group(WarpTile& tile, const Step& step, uint32_t g, uint32_t columns) {
     const uint32_t first_row = threadIdx.x / WARP * 32, lane = threadIdx.x % WARP;
-    RowCodes a[2];
-    a[0].load(step.weights + first_row, g);
-    a[1].load(step.weights + first_row + 16, g);
+    uint32_t a[2][4];
+#pragma unroll
+    for (int m = 0; m < 2; ++m) load_matrices(a[m], &step.weights[first_row + 16 * m + a_row()][2 * g + a_piece()]);
     float2 rows[2][4];
 #pragma unroll
     for (int i = 0; i < (Format::HALVES ? 8 : 4); ++i)
@@ -125,8 +58,8 @@ template <class Format> INLINE void add_group(WarpTile& tile, const Step& step, 
 #pragma unroll
     for (int sixteen = 0; sixteen < 4; ++sixteen) {
         if (sixteen > 0 && 16 * sixteen >= columns) break;
-        ColumnCodes b;
-        b.load(step.columns + 16 * sixteen, g);
+        uint32_t b[4];
+        load_matrices(b, &step.columns[16 * sixteen + b_row()][2 * g + b_piece()]);
 #pragma unroll
         for (int n = 0; n < 2; ++n) {
             const float4* pair = &step.column_scales[g][16 * sixteen + 8 * n + lane % 4 * 2];
@@ -164,8 +97,8 @@ template <class Format> struct Loader {
         const uint32_t groups = p.len / GROUP_LEN, units = groups / GROUPS;
 #pragma unroll
         for (int pass = 0; pass < UNITS; ++pass) {
-            weights[pass] =
-                Format::load({rows[pass], units, p.type}, min(first_group / GROUPS + threadIdx.x % UNITS, units - 1));
+            weights[pass] = Format::load({rows[pass], units, p.type, true},
+                                         min(first_group / GROUPS + threadIdx.x % UNITS, units - 1));
         }
 #pragma unroll
         for (int pass = 0; pass < 2; ++pass) {
@@ -210,23 +143,24 @@ __shared__ union {
 template <class Format> INLINE void matmul_int8(const MatmulParams& p) {
     const Tile tile = my_tile(p, TILE_ROWS, INT8_TILE_COLUMNS);
     if (ends_early(p, tile)) return;
-    const uint32_t groups = p.len / GROUP_LEN;
+    const Steps steps = my_steps(p, (p.len + STEP_LEN - 1) / STEP_LEN);
+    const uint32_t groups = min(p.len / GROUP_LEN, steps.end * STEP_GROUPS);
     Loader<Format> loader(p, tile);
-    WarpTile products = {};
-    loader.fetch(p, 0);
+    WarpTile products[1] = {};
+    loader.fetch(p, steps.first * STEP_GROUPS);
 #pragma unroll 1
-    for (uint32_t first = 0; first < groups; first += STEP_GROUPS) {
+    for (uint32_t first = steps.first * STEP_GROUPS; first < groups; first += STEP_GROUPS) {
         loader.stage(shared.step, first);
         __syncthreads();
         if (first + STEP_GROUPS < groups) loader.fetch(p, first + STEP_GROUPS);
 #pragma unroll 1
         for (uint32_t g = 0; g < min(STEP_GROUPS, groups - first); ++g) {
-            add_group<Format>(products, shared.step, g, tile.columns);
+            add_group<Format>(products[0], shared.step, g, tile.columns);
         }
         __syncthreads();
     }
     const uint32_t warp = threadIdx.x / WARP;
-    store_tile<1>(p, tile, products, shared.spills[warp], warp, 0, [](uint32_t) { return 1.0f; });
+    finish_tile<1, INT8_TILE_COLUMNS>(p, tile, products, shared.spills[warp], warp, 0, Unscaled());
 }
 
 #define MATMUL(Format, name) \

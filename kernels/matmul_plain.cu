@@ -54,12 +54,14 @@ KERNEL __launch_bounds__(PLAIN_TILE_THREADS, 2) void matmul_plain(const MatmulPa
         }
     }
 
+    const uint32_t row = tile.first_row + low;
 #pragma unroll
-    for (int i = 0; i < EACH * EACH; ++i) {
-        const int m = i / EACH, n = i % EACH;
-        const uint32_t row = tile.first_row + m * SIDE + low, index = n * SIDE + high;
-        if (row >= job.rows || index >= tile.columns || (glu && m >= 2)) continue;
-        const float2 biases = biases_of(p, tile, row);
-        store_result(p, tile, row, tile_column(p, tile, index), sums[m][n] + biases.x, sums[m % 2 + 2][n] + biases.y);
+    for (int n = 0; n < EACH; ++n) {
+        if (row >= job.rows || n * SIDE + high >= tile.columns) return;
+        float values[EACH];
+#pragma unroll
+        for (int m = 0; m < EACH; ++m)
+            values[m] = sums[m][n] + tile_bias(p, tile, glu && m >= 2, row + SIDE * (glu ? m % 2 : m));
+        Destination(tile, tile_column(p, tile, n * SIDE + high), row).store<SIDE>(p, values, job.rows - row);
     }
 }

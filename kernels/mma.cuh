@@ -56,6 +56,35 @@ INLINE void mma_bf16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_
 }
 #endif
 
+#define INT8_MMA(shape, ...)                                                                                \
+    if constexpr (IS_SIGNED) asm volatile("mma.sync.aligned." shape ".row.col.s32.s8.s8.s32 " __VA_ARGS__); \
+    else asm volatile("mma.sync.aligned." shape ".row.col.s32.u8.s8.s32 " __VA_ARGS__)
+
+// Over 16 bytes only: a[0..1] and b[0], or a[2..3] and b[1]. The bytes of `b` are always signed.
+template <bool IS_SIGNED> INLINE void mma_half_int8(int (&c)[4], uint32_t a0, uint32_t a1, uint32_t b) {
+#if __CUDA_ARCH__ >= 800
+    INT8_MMA("m16n8k16", "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%7, %8, %9, %10};" : "=r"(c[0]), "=r"(c[1]), "=r"(c[2]),
+             "=r"(c[3]) : "r"(a0), "r"(a1), "r"(b), "r"(c[0]), "r"(c[1]), "r"(c[2]), "r"(c[3]));
+#else
+#pragma unroll
+    for (int i = 0; i < 4; i += 2) {
+        INT8_MMA("m8n8k16", "{%0, %1}, {%2}, {%3}, {%4, %5};" : "=r"(c[i]), "=r"(c[i + 1]) : "r"(i == 0 ? a0 : a1),
+                 "r"(b), "r"(c[i]), "r"(c[i + 1]));
+    }
+#endif
+}
+
+template <bool IS_SIGNED> INLINE void mma_int8(int (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#if __CUDA_ARCH__ >= 800
+    INT8_MMA("m16n8k32", "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %11, %12, %13};" : "=r"(c[0]), "=r"(c[1]),
+             "=r"(c[2]), "=r"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1), "r"(c[0]),
+             "r"(c[1]), "r"(c[2]), "r"(c[3]));
+#else
+    mma_half_int8<IS_SIGNED>(c, a[0], a[1], b0);
+    mma_half_int8<IS_SIGNED>(c, a[2], a[3], b1);
+#endif
+}
+
 // The true product is what mma_e4m3 gives times this.
 constexpr float E4M3_MMA_SCALE = E4M3_OVER_F16 * E4M3_OVER_F16;
 
@@ -78,6 +107,14 @@ INLINE void copy_async(uint4* to, uint64_t from) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 #else
     *to = __ldg(at<const uint4>(from));
+#endif
+}
+
+INLINE void copy_async(float* to, uint64_t from) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
+#else
+    *to = __ldg(at<const float>(from));
 #endif
 }
 

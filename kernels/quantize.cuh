@@ -3,6 +3,11 @@
 
 #include "common.cuh"
 
+// Adding this float rounds to an integer, and leaves that in the low bits. The other way, an integer sum that starts
+// from its bits reads as BIAS plus the sum, with no conversion, while that is below 2^22.
+constexpr float BIAS = 12582912.0f;
+constexpr int BIAS_BITS = 0x4b400000;
+
 struct Eight {
     float values[8];
 };
@@ -44,20 +49,19 @@ struct Quantized {
     GroupScale group;
 };
 
-// Four adjacent lanes hold a group. The whole warp must call it.
-INLINE Quantized quantize_eight(const Eight& x) {
+// LANES adjacent lanes hold a group. The whole warp must call it.
+template <uint32_t LANES = 4> INLINE Quantized quantize_eight(const Eight& x) {
     // Compared as integers, a NaN is the greatest and so reaches the scale.
     uint32_t peak = 0;
 #pragma unroll
     for (int i = 0; i < 8; ++i) peak = max(peak, __float_as_uint(x.values[i]) & 0x7fffffff);
-    const float scale = __uint_as_float(reduce_lanes<4>(peak, Max())) * (1.0f / 127);
+    const float scale = __uint_as_float(reduce_lanes<LANES>(peak, Max())) * (1.0f / 127);
     const float inverse = scale < 1e-36f ? 0.0f : __fdividef(1.0f, scale);
-    // Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits.
     const auto pair = [&](int i) {
-        return pick_bytes(__float_as_uint(fmaf(x.values[i], inverse, 12582912.0f)),
-                          __float_as_uint(fmaf(x.values[i + 1], inverse, 12582912.0f)), 0x40);
+        return pick_bytes(__float_as_uint(fmaf(x.values[i], inverse, BIAS)),
+                          __float_as_uint(fmaf(x.values[i + 1], inverse, BIAS)), 0x40);
     };
     const uint2 codes = {pick_bytes(pair(0), pair(2), 0x5410), pick_bytes(pair(4), pair(6), 0x5410)};
-    const int sum = reduce_lanes<4>(dot_signed(codes.x, 0x01010101, dot_signed(codes.y, 0x01010101, 0)), Sum());
+    const int sum = reduce_lanes<LANES>(dot_signed(codes.x, 0x01010101, dot_signed(codes.y, 0x01010101, 0)), Sum());
     return {codes, {scale, scale * sum}};
 }

@@ -61,23 +61,52 @@ INLINE bool ends_early(const MatmulParams& p, const Tile& tile) {
     return true;
 }
 
-// The expert's biases for a row and for its up row.
-INLINE float2 biases_of(const MatmulParams& p, const Tile& tile, uint32_t row) {
-    const auto bias = [&](const Rows& rows) {
-        return row < tile.job.rows ? bias_of(rows, tile.batch.w2, row) : 0.0f;
-    };
-    return {bias(p.groups.biases[0]), bias(p.groups.biases[1])};
+// The expert's bias for a row, or for its up row.
+INLINE float tile_bias(const MatmulParams& p, const Tile& tile, bool is_up, uint32_t row) {
+    return row < tile.job.rows ? bias_of(p.groups.biases[is_up], tile.batch.w2, row) : 0.0f;
 }
 
-// `up` counts only for a gated product.
-INLINE void store_result(const MatmulParams& p, const Tile& tile, uint32_t row, const Column& column, float value,
-                         float up) {
-    const bool is_late = p.groups.late_activation != FUNCTION_NONE;
-    if (is_late) {
-        up = value;
-        value = *result_of(tile, row, column);
+// Where a column's results go, from one row on.
+struct Destination {
+    float* results;
+    const float* addends[2];
+    float share;
+
+    INLINE Destination(const Tile& tile, const Column& column, uint32_t row)
+        : results(result_of(tile, row, column)), share(column.share) {
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+            const Rows& rows = tile.job.addends[i];
+            addends[i] = rows.data ? at<const float>(row_of(rows, column.i1, column.i2, tile.batch.i3)) + row : nullptr;
+        }
     }
-    const uint32_t activation = is_late ? p.groups.late_activation : p.activation;
-    if (activation != FUNCTION_NONE) value = glu(activation, value, up);
-    store_product(tile.job, row, column.i1, {0, column.i2, tile.batch.i3}, value * column.share);
-}
+
+    // Four products, of rows that are APART, where `rows` are left. For a gated product, two and then their ups.
+    template <uint32_t APART>
+    INLINE void store(const MatmulParams& p, const float (&products)[4], uint32_t rows) const {
+        const auto finish = [&](uint32_t offset, float value) {
+            value *= share;
+#pragma unroll
+            for (const float* addend : addends) {
+                if (addend) value = __fadd_rn(value, addend[offset]);
+            }
+            results[offset] = value;
+        };
+        const bool is_late = p.groups.late_activation != FUNCTION_NONE;
+        if (!is_late && p.activation == FUNCTION_NONE) {
+#pragma unroll
+            for (uint32_t r = 0; r < 4; ++r) {
+                if (r * APART < rows) finish(r * APART, products[r]);
+            }
+            return;
+        }
+        // A loop leaves one copy of the activations' code.
+        float first = products[0], second = products[1], third = products[2], fourth = products[3];
+#pragma unroll 1
+        for (uint32_t offset = 0; offset < min(rows, is_late ? 4 * APART : 2 * APART); offset += APART) {
+            const float gate = is_late ? results[offset] : first, up = is_late ? first : third;
+            finish(offset, glu(is_late ? p.groups.late_activation : p.activation, gate, up));
+            first = second, second = third, third = fourth;
+        }
+    }
+};

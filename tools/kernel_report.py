@@ -2,7 +2,7 @@
 """Reports each CUDA kernel's registers, spills, load widths and main-loop cost, from ptxas and cuobjdump.
 
 It assembles the PTX that the last release build embedded, as a driver would for each card. With --check it
-fails if a kernel spills, if a loop of a decode kernel is over its budget, or if a prefill kernel has no tensor-core
+fails if a kernel spills, if a main loop is over its budget, or if a prefill kernel has no tensor-core
 instruction. The figures are counts of machine instructions, not timings.
 """
 
@@ -28,6 +28,10 @@ BUDGETS = {
     "matvec_experts": ONE_VECTOR,
     "matvec_int8_4": {"q4_k": 3.0, "q5_k": 3.6, "q6_k": 3.4},
 }
+# Main-loop instructions for each 4,096 multiply-adds, on these targets.
+PRODUCT_BUDGETS = {"matmul_fast_q4_k": 9.0, "matmul_fast_q5_k": 9.0, "matmul_fast_q6_k": 10.2}
+PRODUCT_TARGETS = (86, 120)
+TENSOR_KERNELS = re.compile(r"matmul_(?!plain).*|attention_(?!plain).*\d+|delta_scan")
 # The weights behind each of a loop's 16-byte streaming loads.
 WEIGHTS_PER_LOAD = {
     "f32": 4,
@@ -90,16 +94,30 @@ class Kernel:
     spilled_bytes: int
     code: list[Instruction]
 
-    def main_loops(self) -> dict[str, Loop]:
-        """For each name, the innermost loop that streams the most weights. Of two such, it is the shorter."""
+    def inner_loops(self) -> list[list[Instruction]]:
         branches = [
             (i, re.findall(r"0x([0-9a-f]+)", i.operands)) for i in self.code if i.opcode.startswith("BRA")
         ]
         spans = [(int(to[-1], 16), i.address) for i, to in branches if to and int(to[-1], 16) < i.address]
         inner = [a for a in spans if not any(a != b and a[0] <= b[0] and b[1] <= a[1] for b in spans)]
+        return [[i for i in self.code if start <= i.address <= end] for start, end in inner]
+
+    def per_product(self) -> float | None:
+        """For a fast kernel, all of its main loop's instructions for each 4,096 multiply-adds."""
+        if not self.family.startswith("matmul_fast"):
+            return None
+        for code in self.inner_loops():
+            # 7.5 takes four instructions of 8 by 8 by 16 for one of 16 by 8 by 32.
+            if products := sum(
+                0.25 if ".8816" in i.opcode else 1 for i in code if i.opcode.startswith("IMMA")
+            ):
+                return len(code) / products
+        return None
+
+    def main_loops(self) -> dict[str, Loop]:
+        """For each name, the innermost loop that streams the most weights. Of two such, it is the shorter."""
         loops = []
-        for start, end in inner:
-            code = [i for i in self.code if start <= i.address <= end]
+        for code in self.inner_loops():
             names = {i.loop_name for i in code if i.streams_weights()}
             if len(names) == 1 and (name := names.pop()):
                 loops.append(Loop(name, code))
@@ -123,10 +141,12 @@ class Kernel:
                     faults.append(
                         f"takes {cost:.2f} instructions per weight of {name}, where {budget} are allowed"
                     )
-        wants_mma = self.family == "matmul_float" or re.fullmatch(r"attention_(prefill_)?\d+", self.name)
-        if (
-            wants_mma or (self.family == "matmul_int8" and self.target >= 80)
-        ) and not self.tensor_instructions():
+        if (limit := PRODUCT_BUDGETS.get(self.name)) and self.target in PRODUCT_TARGETS:
+            if (each := self.per_product()) is None:
+                faults.append("has no main loop")
+            elif each > limit:
+                faults.append(f"takes {each:.2f} instructions for a product, where {limit} are allowed")
+        if TENSOR_KERNELS.fullmatch(self.name) and not self.tensor_instructions():
             faults.append("has no tensor-core instruction")
         return [f"{self.name} on sm_{self.target} {fault}" for fault in faults]
 
@@ -161,7 +181,7 @@ def type_names() -> list[str]:
         (ROOT / "kernels" / name).read_text() for name in ("params/tensors.h", "formats/all.cuh")
     )
     names = re.findall(r"^\s*TYPE_(?!FIRST_BLOCK)(\w+),", header, re.MULTILINE)
-    return [name.lower() for name in names + re.findall(r"^\s*X\((\w+),", formats, re.MULTILINE)]
+    return [name.lower() for name in names + re.findall(r"^\s*X8?\((\w+),", formats, re.MULTILINE)]
 
 
 def name_loops(ptx: Path, target: int, kernels: list[Kernel]) -> None:
@@ -190,11 +210,13 @@ def name_loops(ptx: Path, target: int, kernels: list[Kernel]) -> None:
             instruction.loop_name = name
 
 
-def assemble(family: str, versions: dict[int, Path], target: int) -> list[Kernel]:
+def assemble(family: str, versions: dict[int, Path], target: int, only: list[str]) -> list[Kernel]:
     ptx = versions[max(version for version in versions if version <= target)]
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder) / "kernels.cubin"
-        log = run("ptxas", "-v", f"-arch=sm_{target}", ptx, "-o", cubin)
+        log = run(
+            "ptxas", "-v", *(f"--entry={name}" for name in only), f"-arch=sm_{target}", ptx, "-o", cubin
+        )
         listing = run("cuobjdump", "-sass", cubin)
     usage = re.findall(
         r"properties for (\w+)\s+\d+ bytes stack frame, (\d+) bytes spill stores.*\s.*Used (\d+) reg", log
@@ -231,6 +253,11 @@ def print_tables(kernels: list[Kernel]) -> None:
         budget = BUDGETS.get(k.name, {}).get(loop.name, "") if k.target == 86 else ""
         cells = [loop.name, load_widths(loop.code), f"{loop.per_weight():.2f}", budget]
         print(f"| {k.name} | sm_{k.target} | {' | '.join(map(str, cells))} |")
+    if costs := [(k, each) for k in kernels if (each := k.per_product())]:
+        print("\n| Kernel | Target | Instructions for 4,096 multiply-adds | Budget |\n|---|---|---|---|")
+    for k, each in costs:
+        limit = PRODUCT_BUDGETS.get(k.name, "") if k.target in PRODUCT_TARGETS else ""
+        print(f"| {k.name} | sm_{k.target} | {each:.2f} | {limit} |")
 
 
 def main() -> None:
@@ -241,6 +268,7 @@ def main() -> None:
     parser.add_argument(
         "--families", nargs="+", metavar="NAME", help="files of kernels/, without .cu (default: all)"
     )
+    parser.add_argument("--kernels", nargs="+", default=[], metavar="NAME", help="only these, of one family")
     parser.add_argument(
         "--ptx", type=Path, metavar="FOLDER", help="take FAMILY.compute_NN.ptx from here, without building"
     )
@@ -262,9 +290,14 @@ def main() -> None:
         (family, families[family], target)
         for family in options.families or families
         for target in options.targets
+        if target >= min(families[family])
     ]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        kernels = [kernel for found in pool.map(lambda job: assemble(*job), jobs) for kernel in found]
+        kernels = [
+            kernel
+            for found in pool.map(lambda job: assemble(*job, options.kernels), jobs)
+            for kernel in found
+        ]
     print_tables(kernels)
     if options.check and (faults := [fault for kernel in kernels for fault in kernel.faults()]):
         sys.exit("\n".join(faults))

@@ -21,12 +21,12 @@
 #include "q8_0.cuh"
 
 // In the order of the table in src/dtype/types.rs. A test checks that, and the size that each header asserts.
-#define EACH_FORMAT(X)  \
+#define FORMATS(X, X8)  \
     X(Q4_0, q4_0)       \
     X(Q4_1, q4_1)       \
     X(Q5_0, q5_0)       \
     X(Q5_1, q5_1)       \
-    X(Q8_0, q8_0)       \
+    X8(Q8_0, q8_0)      \
     X(Q2_K, q2_k)       \
     X(Q3_K, q3_k)       \
     X(Q4_K, q4_k)       \
@@ -40,6 +40,10 @@
     X(IQ2_S, iq2_s)     \
     X(IQ3_XXS, iq3_xxs) \
     X(IQ3_S, iq3_s)
+#define EACH_FORMAT(X) FORMATS(X, X)
+// Those of 6 bits or fewer.
+#define SKIP_FORMAT(F, name)
+#define EACH_SMALL_FORMAT(X) FORMATS(X, SKIP_FORMAT)
 
 // TYPE_Q4_0, BYTES_Q4_0 and so on.
 #define NUMBER(F, name) TYPE_##F,

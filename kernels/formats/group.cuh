@@ -36,6 +36,8 @@ struct FormatDefaults {
     static constexpr bool WHOLE_SCALES = false;
     // The upper 16 codes are left in the high nibbles of their bytes, which saves a shift for each word.
     static constexpr bool HIGH_NIBBLES = false;
+    // The range of a code, before ZERO is taken from it.
+    static constexpr int LOWEST = -128, HIGHEST = 127;
 };
 
 struct SuperBlockDefaults : FormatDefaults {
@@ -47,6 +49,9 @@ struct PackedRow {
     uint64_t data;
     uint32_t units;
     uint32_t type;
+    // For a thread that walks along a row of its own. Memory then gives the L2 cache whole lines, not scattered
+    // sectors.
+    bool reads_ahead = false;
 
     // Element `index` of the plane that follows planes of `before` bytes per unit in all. It is found as an index
     // from the row's start, which all rows share, so that a row costs one pointer.
@@ -58,7 +63,14 @@ struct PackedRow {
     template <class T> INLINE T read(uint32_t before, uint32_t index) const { return __ldg(find<T>(before, index)); }
 
     // For 16 bytes that are read once, and so shouldn't push activations out of the caches.
-    INLINE uint4 stream(uint32_t before, uint32_t index) const { return __ldcs(find<uint4>(before, index)); }
+    INLINE uint4 stream(uint32_t before, uint32_t index) const {
+        if (!reads_ahead) return __ldcs(find<uint4>(before, index));
+        uint4 words;
+        asm("ld.global.nc.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+            : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+            : "l"(find<uint4>(before, index)));
+        return words;
+    }
 };
 
 // ggml's blocks are aligned to two bytes at most.
@@ -71,6 +83,13 @@ INLINE uint4 load_16(uint64_t address) {
 
 constexpr uint32_t EACH_BYTE = 0x01010101;
 constexpr uint32_t LOW_NIBBLES = 0x0f * EACH_BYTE;
+
+// The bits of `ones` where `mask` has a one, and those of `zeros` elsewhere.
+INLINE uint32_t choose_bits(uint32_t mask, uint32_t ones, uint32_t zeros) {
+    uint32_t bits;
+    asm("lop3.b32 %0, %1, %2, %3, 0xca;" : "=r"(bits) : "r"(mask), "r"(ones), "r"(zeros));
+    return bits;
+}
 
 INLINE Group scaled_group(float scale, float offset = 0.0f) { return {{}, {scale, scale}, {offset, offset}}; }
 

@@ -10,6 +10,7 @@ static __device__ const auto IQ2_S_CODEBOOK = points_of_eight(
 
 struct IQ2_S : SuperBlockDefaults {
     static constexpr uint32_t BLOCK_BYTES = 2 + 32 + 32 + 8 + 8;
+    static constexpr int LOWEST = -43, HIGHEST = 43;
     static constexpr bool HALVES = true;
     static constexpr bool WHOLE_SCALES = true;
 

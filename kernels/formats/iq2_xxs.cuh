@@ -10,6 +10,7 @@ static __device__ const auto IQ2_XXS_CODEBOOK = points_of_eight(
 
 struct IQ2_XXS : SuperBlockDefaults {
     static constexpr uint32_t BLOCK_BYTES = 2 + 64;
+    static constexpr int LOWEST = -43, HIGHEST = 43;
 
     struct Unit {
         uint4 groups;

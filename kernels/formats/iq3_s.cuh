@@ -10,6 +10,7 @@ static __device__ const auto IQ3_S_CODEBOOK = points_of_four(
 
 struct IQ3_S : SuperBlockDefaults {
     static constexpr uint32_t BLOCK_BYTES = 2 + 64 + 8 + 32 + 4;
+    static constexpr int LOWEST = -15, HIGHEST = 15;
 
     struct Unit {
         uint4 low;

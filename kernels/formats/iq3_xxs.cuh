@@ -10,6 +10,7 @@ static __device__ const auto IQ3_XXS_CODEBOOK = points_of_four(
 
 struct IQ3_XXS : SuperBlockDefaults {
     static constexpr uint32_t BLOCK_BYTES = 2 + 64 + 32;
+    static constexpr int LOWEST = -62, HIGHEST = 62;
 
     struct Unit {
         uint4 indices;

@@ -8,6 +8,7 @@ INLINE uint4 iq4_table() { return {0xbfad9881, 0xf6eaddcf, 0x26190d01, 0x7159453
 
 struct IQ4_NL : FormatDefaults {
     static constexpr uint32_t BLOCK_BYTES = 2 + 16;
+    static constexpr int LOWEST = -127, HIGHEST = 113;
 
     using Unit = Q4_0::Unit;
 

@@ -6,6 +6,7 @@
 
 struct IQ4_XS : SuperBlockDefaults {
     static constexpr uint32_t BLOCK_BYTES = 2 + 2 + 4 + 128;
+    static constexpr int LOWEST = -127, HIGHEST = 113;
 
     struct Unit {
         uint4 nibbles[2];

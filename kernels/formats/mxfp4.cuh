@@ -5,6 +5,7 @@
 
 struct MXFP4 : FormatDefaults {
     static constexpr uint32_t BLOCK_BYTES = 1 + 16;
+    static constexpr int LOWEST = -12, HIGHEST = 12;
 
     struct Unit {
         uint4 nibbles;

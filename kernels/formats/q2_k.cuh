@@ -6,6 +6,7 @@
 
 struct Q2_K : SuperBlockDefaults {
     static constexpr uint32_t BLOCK_BYTES = 16 + 64 + 4;
+    static constexpr int LOWEST = 0, HIGHEST = 3;
     static constexpr bool HAS_OFFSET = true;
     static constexpr bool HALVES = true;
 

@@ -6,6 +6,7 @@
 
 struct Q3_K : SuperBlockDefaults {
     static constexpr uint32_t BLOCK_BYTES = 32 + 64 + 12 + 2;
+    static constexpr int LOWEST = -128, HIGHEST = 96;
     static constexpr bool HALVES = true;
     static constexpr bool WHOLE_SCALES = true;
 

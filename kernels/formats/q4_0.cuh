@@ -5,6 +5,7 @@
 
 struct Q4_0 : FormatDefaults {
     static constexpr uint32_t BLOCK_BYTES = 2 + 16;
+    static constexpr int LOWEST = 0, HIGHEST = 15;
     static constexpr int ZERO = 8;
     static constexpr bool HIGH_NIBBLES = true;
 

@@ -5,6 +5,7 @@
 
 struct Q4_1 : FormatDefaults {
     static constexpr uint32_t BLOCK_BYTES = 4 + 16;
+    static constexpr int LOWEST = 0, HIGHEST = 15;
     static constexpr bool HAS_OFFSET = true;
     static constexpr bool HIGH_NIBBLES = true;
 

@@ -5,6 +5,7 @@
 
 struct Q4_K : SuperBlockDefaults {
     static constexpr uint32_t BLOCK_BYTES = 16 + 128;
+    static constexpr int LOWEST = 0, HIGHEST = 15;
     static constexpr bool HAS_OFFSET = true;
     static constexpr bool HIGH_NIBBLES = true;
 

@@ -5,6 +5,7 @@
 
 struct Q5_0 : FormatDefaults {
     static constexpr uint32_t BLOCK_BYTES = 2 + 4 + 16;
+    static constexpr int LOWEST = 0, HIGHEST = 31;
     static constexpr int ZERO = 16;
 
     struct Unit {

@@ -6,6 +6,7 @@
 
 struct Q5_1 : FormatDefaults {
     static constexpr uint32_t BLOCK_BYTES = 4 + 4 + 16;
+    static constexpr int LOWEST = 0, HIGHEST = 31;
     static constexpr bool HAS_OFFSET = true;
 
     struct Unit {

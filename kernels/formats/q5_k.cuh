@@ -5,6 +5,7 @@
 
 struct Q5_K : SuperBlockDefaults {
     static constexpr uint32_t BLOCK_BYTES = 16 + 32 + 128;
+    static constexpr int LOWEST = 0, HIGHEST = 31;
     static constexpr bool HAS_OFFSET = true;
 
     struct Unit {

@@ -9,6 +9,7 @@
 
 struct Q6_K : SuperBlockDefaults {
     static constexpr uint32_t BLOCK_BYTES = 128 + 64 + 16 + 2;
+    static constexpr int LOWEST = -128, HIGHEST = 124;
     static constexpr bool HALVES = true;
     static constexpr bool WHOLE_SCALES = true;
 
@@ -33,9 +34,9 @@ struct Q6_K : SuperBlockDefaults {
             for (int i = 0; i < 3; ++i) {
                 const uint32_t bytes = word(loaded.codes[i], 2 * g + h);
                 group.codes[4 * h + i] = bytes & 0xfc * EACH_BYTE;
-                spread = 4 * spread + (bytes & 3 * EACH_BYTE);
+                spread = i == 0 ? bytes : choose_bits(3 * EACH_BYTE, bytes, 4 * spread);
             }
-            group.codes[4 * h + 3] = 4 * spread;
+            group.codes[4 * h + 3] = 4 * spread & 0xfc * EACH_BYTE;
         }
         return group;
     }
@@ -52,7 +53,8 @@ struct Q6_K : SuperBlockDefaults {
     }
 
     static INLINE Group with_scales(uint32_t scales, int first, uint32_t factor) {
-        return whole_scaled_group(from_f16(factor) * 0.25f, signed_byte(scales, first), signed_byte(scales, first + 1));
+        return whole_scaled_group(from_f16(factor) * 0.25f, static_cast<int8_t>(scales >> 8 * first),
+                                  static_cast<int8_t>(scales >> 8 * (first + 1)));
     }
 };
 static_assert(Q6_K::BLOCK_BYTES == 210);

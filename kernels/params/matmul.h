@@ -20,13 +20,26 @@ enum MatmulGeometry {
     BATCH_THREADS = 256,
     BATCH_COLUMNS = 8,
     TILE_ROWS = 128,
+    // The values of a row that the int8 tile kernels take at a time.
+    STEP_LEN = 128,
     INT8_TILE_COLUMNS = 64,
     INT8_TILE_THREADS = 128,
+    WIDE_TILE_COLUMNS = 256,
+    WIDE_TILE_THREADS = 256,
+    WIDE_TILE_BYTES = 81952,
     FLOAT_TILE_COLUMNS = 128,
     FLOAT_TILE_THREADS = 256,
     PLAIN_TILE = 64,
     PLAIN_TILE_THREADS = 256,
 };
+
+// What to_int8_steps gives the fast kernels for one step of a vector, beside its codes.
+typedef struct StepScales {
+    // One for each 32 values, or in the first two one for each 64.
+    float scales[4];
+    // For each two scales: takes away what those kernels' products have too much.
+    float corrections[2];
+} StepScales;
 
 // Rewrites rows of f32 activations as a matmul kernel wants them.
 typedef struct ActivationParams {
@@ -36,8 +49,8 @@ typedef struct ActivationParams {
     uint64_t norm_weight;
     uint64_t codes, scales;
     float eps;
-    // For int8: the planes that each row's 16-byte pieces are dealt to.
-    uint32_t planes;
+    // For int8 in steps: the values that share a scale, 32 or 64.
+    uint32_t span;
     // For e4m3: whether scales are rounded up to powers of two.
     uint32_t ue8m0;
     uint32_t unused;
@@ -65,6 +78,11 @@ typedef struct MatmulParams {
     uint64_t norm_weight;
     // What an activations kernel wrote.
     uint64_t codes, scales;
+    // With `splits` over 1, that many blocks share each tile's rows lengthwise, and leave their sums here.
+    uint64_t partials, counters;
+    uint32_t splits;
+    // For the fast kernels: the vectors that `codes` has, padding included.
+    uint32_t vectors;
     float eps;
     uint32_t job_count;
     uint32_t len, columns, n2;

@@ -180,7 +180,7 @@ impl<'a> Card<'a> {
             extent: size_of::<f32>(),
         };
         let kernel = Kernel::Op(Op::Scale { scale: 1.0, bias: 0.0 });
-        let task = Task { kernel, sources: vec![value(0)], outputs: vec![value(ALIGNMENT)] };
+        let task = Task::new(kernel, vec![value(0)], vec![value(ALIGNMENT)]);
         let span = self.memory.span();
         let mut program =
             self.stream.prepare(&vec![&task; count], &Buffers(vec![span]), span.part(0, 0)?, capture)?;

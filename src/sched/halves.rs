@@ -13,7 +13,7 @@
 use super::{Action, Bytes, Fused, Kernel, Lane, Machine, Operand, Products, Schedule, Step, Task};
 use crate::graph::{Class, Op};
 
-/// The tokens in a matmul's tile. Each half has at least one, and the first has whole ones.
+/// The tokens that a matmul's warps take together. Each half has at least so many, and the first a multiple.
 const TILE_TOKENS: usize = 128;
 /// A smaller copy takes about as long as the launches that halving adds.
 const MIN_BYTES: usize = 512 << 10;
@@ -114,9 +114,9 @@ impl Halving<'_> {
             false => half(source),
         };
         Some(Task {
-            kernel: task.kernel,
             sources: task.sources.iter().map(source).collect::<Option<_>>()?,
             outputs: task.outputs.iter().map(half).collect::<Option<_>>()?,
+            ..*task
         })
     }
 }

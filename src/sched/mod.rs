@@ -68,6 +68,11 @@ pub(crate) fn schedule(
     if options.overlap {
         halves::overlap_exchanges(&mut schedule, machine);
     }
+    for step in &mut schedule.steps {
+        if let Action::Compute(task) = &mut step.action {
+            task.is_exact = options.exact_products;
+        }
+    }
     let clocks = order::Clocks::of(&schedule, machine);
     scratch::assign_scratch(&mut schedule, &clocks, machine);
     clocks.insert_waits(&mut schedule);

@@ -23,6 +23,9 @@ pub struct CompileOptions {
     /// Cut a prompt's work by tokens, so that some cross the link between cards while others are computed, and let
     /// cards that take turns work on [successive runs](crate::Executable::run_each) at once. On by default.
     pub overlap: bool,
+    /// On a card, multiply a large batch by the weights as they are. Otherwise types of up to 6 bits are rounded to one
+    /// scale for 64 or 128 values, which takes a third of the instructions. Off by default.
+    pub exact_products: bool,
 }
 
 impl Default for CompileOptions {
@@ -34,6 +37,7 @@ impl Default for CompileOptions {
             upload_experts: true,
             exact_exchange: false,
             overlap: true,
+            exact_products: false,
         }
     }
 }

@@ -74,8 +74,7 @@ fn cut(step: &Step, sent: &Bytes) -> Option<Vec<Step>> {
     let len = tokens.div_ceil(chunks).next_multiple_of(MIN_CHUNK_TOKENS);
     let steps = (0..tokens).step_by(len).map(|start| {
         let run = start..tokens.min(start + len);
-        let (sources, outputs) = (vec![w, x.only_rows(run.clone())], vec![result.only_rows(run)]);
-        let task = Task { kernel: task.kernel, sources, outputs };
+        let task = Task::new(task.kernel, vec![w, x.only_rows(run.clone())], vec![result.only_rows(run)]);
         Step::new(step.lane, Action::Compute(task), &step.nodes)
     });
     Some(steps.collect())

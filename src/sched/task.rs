@@ -131,6 +131,14 @@ pub(crate) struct Task {
     pub sources: Vec<Operand>,
     /// What it writes. An op has one, and then its state if it [updates one](Op::updates_state).
     pub outputs: Vec<Operand>,
+    /// Whether a product must leave its weights as they are. See [`CompileOptions`](super::CompileOptions).
+    pub is_exact: bool,
+}
+
+impl Task {
+    pub fn new(kernel: Kernel, sources: Vec<Operand>, outputs: Vec<Operand>) -> Self {
+        Self { kernel, sources, outputs, is_exact: false }
+    }
 }
 
 /// What a kind of device can do. It needs no hardware, so schedules can be made for absent cards.

@@ -323,13 +323,23 @@ pub const FLOAT_STRIP_BYTES: MatmulGeometry = 1152;
 pub const BATCH_THREADS: MatmulGeometry = 256;
 pub const BATCH_COLUMNS: MatmulGeometry = 8;
 pub const TILE_ROWS: MatmulGeometry = 128;
+pub const STEP_LEN: MatmulGeometry = 128;
 pub const INT8_TILE_COLUMNS: MatmulGeometry = 64;
 pub const INT8_TILE_THREADS: MatmulGeometry = 128;
+pub const WIDE_TILE_COLUMNS: MatmulGeometry = 256;
+pub const WIDE_TILE_THREADS: MatmulGeometry = 256;
+pub const WIDE_TILE_BYTES: MatmulGeometry = 81952;
 pub const FLOAT_TILE_COLUMNS: MatmulGeometry = 128;
 pub const FLOAT_TILE_THREADS: MatmulGeometry = 256;
 pub const PLAIN_TILE: MatmulGeometry = 64;
 pub const PLAIN_TILE_THREADS: MatmulGeometry = 256;
 pub type MatmulGeometry = ::std::os::raw::c_uint;
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct StepScales {
+    pub scales: [f32; 4usize],
+    pub corrections: [f32; 2usize],
+}
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
 pub struct ActivationParams {
@@ -339,7 +349,7 @@ pub struct ActivationParams {
     pub codes: u64,
     pub scales: u64,
     pub eps: f32,
-    pub planes: u32,
+    pub span: u32,
     pub ue8m0: u32,
     pub unused: u32,
 }
@@ -369,6 +379,10 @@ pub struct MatmulParams {
     pub norm_weight: u64,
     pub codes: u64,
     pub scales: u64,
+    pub partials: u64,
+    pub counters: u64,
+    pub splits: u32,
+    pub vectors: u32,
     pub eps: f32,
     pub job_count: u32,
     pub len: u32,

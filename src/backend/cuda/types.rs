@@ -39,7 +39,7 @@ mod tests {
     #[test]
     fn kernels_have_the_tables_formats_in_its_order_and_sizes() {
         let list = header("all");
-        let listed = list.lines().filter_map(|line| Some(line.trim().strip_prefix("X(")?.split_once(')')?.0));
+        let listed = list.lines().filter_map(|line| line.strip_prefix("    X")?.split(['(', ')']).nth(1));
         let expected: Vec<_> = block_formats().map(|dtype| format!("{dtype:?}, {dtype}")).collect();
         assert_eq!(listed.collect::<Vec<_>>(), expected);
         for dtype in block_formats() {

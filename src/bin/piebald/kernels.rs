@@ -16,7 +16,7 @@ use crate::{
 
 /// Enough products in a run that its launch and its wait are about a hundredth of its time.
 const PASSES: usize = 16;
-/// The same goes for a batch after far fewer, as it is bound by arithmetic.
+/// The same goes for a large batch after far fewer, as it is bound by arithmetic.
 const BATCHED_PRODUCTS: usize = 32;
 const MAX_MATRICES: usize = 256;
 /// The rows that are made up, and then repeated down a matrix.
@@ -37,7 +37,7 @@ pub struct Args {
     #[arg(default_value = "4096x4096,4096x14336,14336x4096")]
     shapes: Vec<[usize; 2]>,
     /// The numbers of vectors to multiply at once
-    #[arg(long, value_name = "N,...", value_delimiter = ',', default_value = "1,2,3,4,8,512", value_parser = count_in(1..=MAX_LEN))]
+    #[arg(long, value_name = "N,...", value_delimiter = ',', default_value = "1,2,3,4,8,32,512", value_parser = count_in(1..=MAX_LEN))]
     batches: Vec<usize>,
     /// The MiB of matrices to take turns among, which should be several times the last cache
     #[arg(long, value_name = "MIB", default_value_t = 384, value_parser = count_in(0..=1 << 20))]
@@ -45,6 +45,9 @@ pub struct Args {
     /// Timed runs, after one to warm up
     #[arg(short, long, value_name = "REPEATS", default_value_t = 5, value_parser = count_in(1..=1_000_000))]
     repetitions: usize,
+    /// Time the kernels that --exact-prefill asks for
+    #[arg(long)]
+    exact_prefill: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -63,13 +66,16 @@ impl Args {
             return Err(Error::Invalid("kernels are timed on one device at a time".into()));
         }
         let info = context.info(context.devices()[0])?;
+        // Fusion would merge products that share their vectors.
+        let mut options = CompileOptions::default();
+        (options.fusion, options.exact_products) = (false, self.exact_prefill);
         let mut results = Vec::new();
         for (&dtype, &shape @ [len, rows]) in
             self.types.iter().flat_map(|dtype| self.shapes.iter().map(move |shape| (dtype, shape)))
         {
             let matrices = Matrices::new(&context, dtype, shape, self.working_set << 20)?;
             for &batch in &self.batches {
-                let seconds = matrices.time(&context, batch, self.repetitions)?;
+                let seconds = matrices.time(&context, batch, self.repetitions, &options)?;
                 let gbs = matrices.bytes_each as f64 / seconds / 1e9;
                 let tflops = 2.0 * (len * rows) as f64 * batch as f64 / seconds / 1e12;
                 let microseconds = seconds * 1e6;
@@ -124,10 +130,16 @@ impl Matrices {
     }
 
     /// The median seconds for one product with `batch` vectors, rounding those vectors included.
-    fn time(&self, context: &Context, batch: usize, repetitions: usize) -> Result<f64> {
+    fn time(
+        &self,
+        context: &Context,
+        batch: usize,
+        repetitions: usize,
+        options: &CompileOptions,
+    ) -> Result<f64> {
         let all = self.tensors.iter().len() * PASSES;
-        let products = if batch > 8 { all.min(BATCHED_PRODUCTS) } else { all };
-        let mut executable = self.compile(context, batch, products)?;
+        let products = if batch > 64 { all.min(BATCHED_PRODUCTS) } else { all };
+        let mut executable = self.compile(context, batch, products, options)?;
         executable.run()?;
         let mut seconds = Vec::new();
         for _ in 0..repetitions {
@@ -140,7 +152,13 @@ impl Matrices {
     }
 
     /// The vectors and the results stay on the device, so that a run copies nothing.
-    fn compile(&self, context: &Context, batch: usize, products: usize) -> Result<Executable> {
+    fn compile(
+        &self,
+        context: &Context,
+        batch: usize,
+        products: usize,
+        options: &CompileOptions,
+    ) -> Result<Executable> {
         let matrices: Vec<_> = self.tensors.iter().map(|tensor| tensor.spec().clone()).collect();
         let shape = matrices[0].shape;
         let state = [("x", shape[0]), ("result", shape[1])]
@@ -156,10 +174,7 @@ impl Matrices {
             let product = graph.mul_mat(matrix, x)?;
             graph.bind(product, result, 0)?;
         }
-        // Fusion would merge products that share their vectors.
-        let mut options = CompileOptions::default();
-        options.fusion = false;
-        context.compile(&graph, &tensors, &options)
+        context.compile(&graph, &tensors, options)
     }
 }
 

@@ -93,6 +93,9 @@ pub struct LoadOptions {
     /// Don't overlap a prompt's copies between cards with its kernels, or one batch with the next
     #[arg(long)]
     pub no_overlap: bool,
+    /// On cards, multiply a prompt by the weights as they are, which is slower and rounds a little less
+    #[arg(long)]
+    pub exact_prefill: bool,
     /// Multiply by the experts in main memory on the CPU, however long the prompt
     #[arg(long)]
     pub no_op_offload: bool,
@@ -209,6 +212,7 @@ impl LoadOptions {
         (compile.fusion, compile.graphs) = (!self.no_fusion, !self.no_graphs);
         (compile.exchange, compile.upload_experts) = (self.exchange, !self.no_op_offload);
         (compile.exact_exchange, compile.overlap) = (self.exact_exchange, !self.no_overlap);
+        compile.exact_products = self.exact_prefill;
         compile
     }
 

@@ -139,7 +139,7 @@ pub(super) fn expert_block(table: &mut Table) {
     let pairs = [[DType::Q4_0; 2], [DType::Q4_K, DType::Q6_K], [DType::F16, DType::Q8_0], [DType::BF16; 2]];
     for types in pairs.into_iter().chain([[DType::FP8; 2], [DType::F32; 2]]) {
         let len = widest_block(&types).max(64);
-        for tokens in [1, 4, 12] {
+        for tokens in [1, 4, 12, 30] {
             add([0, 1, 0].map(|at| matrix(types[at], [len, len, EXPERTS])), &types, tokens, tokens != 4);
         }
     }

@@ -1,6 +1,6 @@
 //! Cases for the patterns that backends fuse, and for whole blocks of a model in each split mode.
 
-use super::matmul::{BATCHES, KERNEL_FAMILIES, short_row};
+use super::matmul::{BATCHES, KERNEL_FAMILIES, WIDE_BATCH, short_row};
 use super::{Table, fitted, real_types, slice_types};
 use crate::check::source::{Home, Source, Strides, floats, matrix, positions, widest_block};
 use crate::check::tolerance::Tolerance;
@@ -90,7 +90,9 @@ pub(super) fn mul_mat_add(table: &mut Table) {
         for n in BATCHES {
             add(table, dtype, n, &[floats([19, n]).strides(Strides::Misaligned)]);
         }
-        (2..=4).for_each(|n| add(table, dtype, n, &[vector(19), floats([19, n])]));
+        for n in [2, 3, 4, WIDE_BATCH] {
+            add(table, dtype, n, &[vector(19), floats([19, n])]);
+        }
     }
 }
 
@@ -110,7 +112,8 @@ pub(super) fn mul_mat_glu(table: &mut Table) {
     }
     for dtype in KERNEL_FAMILIES {
         // A tile holds half as many gated rows.
-        for size in [[65, 1], [33, 2], [33, 3], [33, 4], [33, 8], [63, 9], [64, 9], [65, 9]] {
+        for size in [[65, 1], [33, 2], [33, 3], [33, 4], [33, 8], [63, 9], [64, 9], [65, 9], [65, WIDE_BATCH]]
+        {
             add(table, GluOp::GeGlu, [dtype; 2], size);
             table.note("gelu");
         }
@@ -147,7 +150,7 @@ pub(super) fn projections(table: &mut Table) {
     for (index, types) in mixed_types().enumerate() {
         add(table, &types, index % 4 + 1);
     }
-    for n in [1, 2, 3, 4, 5, 17] {
+    for n in [1, 2, 3, 4, 5, 17, WIDE_BATCH] {
         add(table, &[DType::Q4_K, DType::Q4_K, DType::Q6_K], n);
         add(table, &[DType::Q8_0, DType::F16, DType::Q8_0], n);
         add(table, &[DType::Q5_K, DType::Q4_0, DType::F32, DType::BF16, DType::FP8, DType::Q6_K], n);

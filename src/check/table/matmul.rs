@@ -10,9 +10,12 @@ use crate::{DType, SplitAxis};
 pub(super) const BATCHES: [usize; 3] = [1, 5, 17];
 
 /// The CPU streams up to 6 tokens, then takes tiles of 16 or 32 in passes of 256. CUDA has kernels for
-/// exactly 1 to 4, takes up to 8 at once in two halves, then tiles of 64 or 128.
+/// exactly 1 to 4, takes up to 8 floats at once, then tiles of 64, 128 or 256. Its fast kernels start at 17.
 const BATCH_EDGES: [usize; 24] =
     [1, 2, 3, 4, 5, 6, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 255, 256, 257];
+
+/// The least for CUDA's widest tiles.
+pub(super) const WIDE_BATCH: usize = 129;
 
 /// The CPU takes 6 rows in panels of 24 to 96, or streams up to 256. CUDA's tiles have 64 or 128.
 const ROW_EDGES: [usize; 18] = [5, 6, 7, 23, 24, 25, 63, 64, 65, 95, 96, 97, 127, 128, 129, 255, 256, 257];
@@ -36,6 +39,7 @@ pub(super) fn mul_mat(table: &mut Table) {
         sizes(table, dtype);
         layouts(table, dtype);
         extremes(table, dtype);
+        steps(table, dtype);
     }
     giants(table);
     splits(table);
@@ -68,6 +72,47 @@ fn sizes(table: &mut Table, dtype: DType) {
     }
     sized(fitted(dtype, 4200), 13, 1);
     (2..=4).for_each(|n| sized(fitted(dtype, 4200), 7, n));
+}
+
+/// CUDA's tile kernels walk along the rows in steps of 128, which several blocks may share. The fast ones round each step's
+/// weights to one scale, or for `q6_k` to two.
+fn steps(table: &mut Table, dtype: DType) {
+    const FADING: Values = Values::Pattern("fading", |normal, column, row| {
+        normal * [1.0, 0.0, 1e-3, 30.0, 1e-2, 0.0, 0.0, 1.0][(column / 128 + row) % 8]
+    });
+    // Every scale is the greatest, with either sign.
+    const TIED: Values = Values::Pattern("tied", |normal, column, row| match column % 16 {
+        0 => [4.0, -4.0][(column / 16 + row) % 2],
+        _ => normal.clamp(-3.0, 3.0),
+    });
+    const ONE_NAN: Values =
+        Values::Pattern(
+            "one-nan",
+            |normal, column, row| if (column, row) == (70, 3) { f32::NAN } else { normal },
+        );
+    let mut add = |[k, m, n]: [usize; 3], w, x| {
+        add(table, matrix(dtype, [fitted(dtype, k), m]).values(w), floats([fitted(dtype, k), n]).values(x));
+    };
+    let (weights, vectors) = (Values::Uneven(0.06), Values::Uneven(1.0));
+    if !dtype.is_float() && !dtype.is_fp8() {
+        add([544, 13, WIDE_BATCH], weights, vectors);
+        add([256, 19, 17], weights, Values::Uneven(1e5));
+    }
+    if KERNEL_FAMILIES.contains(&dtype) {
+        [5, 17, 70, 300]
+            .into_iter()
+            .for_each(|n| add([2080, if n == 17 { 130 } else { 5 }, n], weights, vectors));
+    }
+    if [DType::Q4_0, DType::Q4_K, DType::Q6_K].contains(&dtype) {
+        add([96, 129, 193], weights, vectors);
+        add([96, 13, 385], weights, vectors);
+        for n in [17, WIDE_BATCH] {
+            add([1024, 9, n], FADING, vectors);
+            add([256, 9, n], TIED, vectors);
+            add([256, 9, n], weights, ONE_NAN);
+            add([256, 9, n], weights, Values::Pattern("70000", |normal, _, _| 7e4 * normal.signum()));
+        }
+    }
 }
 
 /// CUDA's matrix-vector blocks stay on the card and loop, and hold the vectors in shared memory.

@@ -31,6 +31,6 @@ impl Attention {
             (None, false) => Kernel::Op(Op::Attention(self.form)),
             (hadamard, is_gated) => Kernel::Fused(Fused::Attention { form: self.form, hadamard, is_gated }),
         };
-        Task { kernel, sources: self.sources.in_order().chain(self.gate).collect(), outputs: vec![self.out] }
+        Task::new(kernel, self.sources.in_order().chain(self.gate).collect(), vec![self.out])
     }
 }

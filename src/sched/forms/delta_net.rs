@@ -59,7 +59,7 @@ impl DeltaNet {
             *self;
         let sources =
             [x, kernel, step, beta, rate, gain, gate].into_iter().chain(step_bias).chain(slots).collect();
-        Task { kernel: Kernel::Fused(Fused::DeltaNet(form)), sources, outputs: vec![out, history, state] }
+        Task::new(Kernel::Fused(Fused::DeltaNet(form)), sources, vec![out, history, state])
     }
 
     pub fn key_heads(&self) -> usize {

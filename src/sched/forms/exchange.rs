@@ -49,7 +49,7 @@ impl ExchangeTask {
 
     pub fn task(&self) -> Task {
         let sources = self.part.iter().chain(&self.addends).copied().collect();
-        Task { kernel: Kernel::Exchange(self.form), sources, outputs: vec![self.out, self.post] }
+        Task::new(Kernel::Exchange(self.form), sources, vec![self.out, self.post])
     }
 
     /// The shape of each sender's part.

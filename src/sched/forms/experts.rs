@@ -82,7 +82,7 @@ impl Experts {
         sources.extend(self.shares.into_iter().chain(self.bank.bias));
         sources.extend(self.up.iter().flat_map(|(up, _)| [up.w].into_iter().chain(up.bias)));
         sources.extend(&self.addends);
-        Task { kernel: Kernel::Fused(Fused::Experts(form)), sources, outputs: vec![self.out] }
+        Task::new(Kernel::Fused(Fused::Experts(form)), sources, vec![self.out])
     }
 }
 

@@ -91,7 +91,7 @@ impl HeadWrite {
         }
         let kernel = Kernel::Fused(Fused::HeadWrites(std::array::from_fn(|i| writes.get(i).map(form))));
         let outputs = writes.iter().map(|write| write.out).collect();
-        (writes.len() <= MAX_HEAD_WRITES).then_some(Task { kernel, sources, outputs })
+        (writes.len() <= MAX_HEAD_WRITES).then_some(Task::new(kernel, sources, outputs))
     }
 
     /// This write and then `next`, which reads its result, as one. `None` if their parts would be out of order.

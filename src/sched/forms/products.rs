@@ -71,11 +71,11 @@ impl Products {
             sources.extend([part.w].iter().chain(&part.up).chain(&part.addends));
         }
         let outputs = self.parts.iter().map(|part| part.out).collect();
-        (self.parts.len() <= MAX_PARTS).then_some(Task {
-            kernel: Kernel::Fused(Fused::Products(form)),
+        (self.parts.len() <= MAX_PARTS).then_some(Task::new(
+            Kernel::Fused(Fused::Products(form)),
             sources,
             outputs,
-        })
+        ))
     }
 }
 

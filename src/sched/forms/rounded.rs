@@ -33,6 +33,6 @@ impl RoundedSum {
 
     pub fn task(&self) -> Task {
         let sources = [&self.parts[..], &self.addends].concat();
-        Task { kernel: Kernel::SumRounded, sources, outputs: vec![self.out] }
+        Task::new(Kernel::SumRounded, sources, vec![self.out])
     }
 }

@@ -32,20 +32,19 @@ impl Router {
         let (&[indices, shares], rest) = task.outputs.split_first_chunk()?;
         let (normed, outputs) = rest.split_at_checked(form.has_normed.into())?;
         let kernel = Kernel::Fused(Fused::Products(form.products));
-        let products =
-            Products::of(&Task { kernel, sources: task.sources.clone(), outputs: outputs.to_vec() })?;
+        let products = Products::of(&Task::new(kernel, task.sources.clone(), outputs.to_vec()))?;
         Some(Self { products, normed: normed.first().copied(), routing: form.routing, indices, shares })
     }
 
     pub fn task(&self) -> Option<Task> {
-        let Task { kernel: Kernel::Fused(Fused::Products(products)), sources, outputs } =
+        let Task { kernel: Kernel::Fused(Fused::Products(products)), sources, outputs, .. } =
             self.products.task()?
         else {
             return None;
         };
         let form = RouterForm { products, has_normed: self.normed.is_some(), routing: self.routing };
         let outputs = [self.indices, self.shares].into_iter().chain(self.normed).chain(outputs).collect();
-        Some(Task { kernel: Kernel::Fused(Fused::Router(form)), sources, outputs })
+        Some(Task::new(Kernel::Fused(Fused::Router(form)), sources, outputs))
     }
 }
 

@@ -15,7 +15,7 @@ pub(super) fn route(flow: &Flow, index: usize) -> Option<Proposal> {
     let is_choice = matches!(choice.kernel, Kernel::Op(Op::TopKIndices { .. }));
     let (kernel, outputs) = (Kernel::Fused(Fused::Route(routing)), vec![indices, task.outputs[0]]);
     (is_choice && choice.sources == [logits] && choice.outputs == [indices])
-        .then(|| Proposal::new(vec![at, index], Task { kernel, sources: vec![logits], outputs }))
+        .then(|| Proposal::new(vec![at, index], Task::new(kernel, vec![logits], outputs)))
 }
 
 /// `glu(mul_mat_id(gate, x), mul_mat_id(up, x))`.

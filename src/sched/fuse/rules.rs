@@ -22,7 +22,7 @@ fn extended(
     extra: Operand,
 ) -> Option<Proposal> {
     let sources = producer.sources.iter().copied().chain([extra]).collect();
-    let task = Task { kernel: Kernel::Fused(fused), sources, outputs: flow.task(index)?.outputs.clone() };
+    let task = Task::new(Kernel::Fused(fused), sources, flow.task(index)?.outputs.clone());
     Some(Proposal::new(vec![at, index], task))
 }
 
@@ -67,7 +67,7 @@ pub(super) fn mul_mat_glu(flow: &Flow, index: usize) -> Option<Proposal> {
     }
     let task = if gate_w.dtype == up_w.dtype {
         let kernel = Kernel::Fused(Fused::MulMatGlu(glu));
-        Task { kernel, sources: vec![gate_w, up_w, x], outputs: task.outputs.clone() }
+        Task::new(kernel, vec![gate_w, up_w, x], task.outputs.clone())
     } else {
         let part = Product { w: gate_w, up: Some(up_w), addends: Vec::new(), out: task.outputs[0] };
         Products { x, norm: None, glu: Some(glu), parts: vec![part] }.task()?

@@ -45,8 +45,5 @@ pub(super) fn chained_sum(flow: &Flow, index: usize) -> Option<Proposal> {
     let ((at, chain), term) =
         chains.filter(|((_, chain), _)| is_sum(chain)).max_by_key(|((at, _), _)| *at)?;
     let sources = chain.sources.iter().copied().chain([term]).collect();
-    Some(Proposal::new(
-        vec![at, index],
-        Task { kernel: Kernel::Fused(Fused::Sum), sources, outputs: task.outputs.clone() },
-    ))
+    Some(Proposal::new(vec![at, index], Task::new(Kernel::Fused(Fused::Sum), sources, task.outputs.clone())))
 }

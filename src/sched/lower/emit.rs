@@ -222,7 +222,7 @@ impl<'a> Emitter<'a> {
             operands.push(self.operand(source)?);
         }
 
-        let task = Task { kernel: Kernel::Op(op), sources: operands, outputs };
+        let task = Task::new(Kernel::Op(op), operands, outputs);
         if op != Op::Copy || task.sources[0].packed || task.sources[0].dtype != results[0].dtype {
             results[0]
                 .dtype

@@ -94,7 +94,7 @@ impl Lowering<'_> {
         for &part in parts {
             let to = self.out.scratch(part.device, RoundedSum::PART_TYPE, RoundedSum::part_shape(shape));
             let (sources, outputs) = (vec![self.out.operand(part)?], vec![self.out.operand(to)?]);
-            tasks.push((part.device, Task { kernel: Kernel::RoundPart, sources, outputs }));
+            tasks.push((part.device, Task::new(Kernel::RoundPart, sources, outputs)));
             rounded.push(to);
         }
         let can_round = |device| tasks.iter().all(|(_, task)| machine.target(device).supports(task));

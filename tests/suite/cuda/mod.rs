@@ -13,4 +13,5 @@ mod fusion;
 mod packing;
 mod prompt_exchange;
 mod slots;
+mod tiles;
 mod vectors;

@@ -23,15 +23,14 @@ fn matmul_launches(folder: &TempDir, model: &Path, tokens: &[u32], options: &str
 }
 
 #[test]
-fn batches_of_up_to_eight_read_each_weight_once() {
+fn matrices_of_one_input_share_a_launch_at_every_batch() {
     let folder = scratch();
     for (dtype, tokens, kernels) in [
         (DType::Q4_K, 1, &["matvec_int8_1"][..]),
-        (DType::Q4_K, 8, &["matvec_batch_q4_k", "to_int8"]),
-        (DType::Q4_K, 16, &["matmul_q4_k", "to_int8"]),
+        (DType::Q4_K, 8, &["matmul_q4_k", "to_int8"]),
+        (DType::F16, 8, &["matmul_f16", "to_scaled_f16"]),
         (DType::F16, 1, &["matvec_float_1"]),
         (DType::F16, 4, &["matvec_float_4"]),
-        (DType::F16, 8, &["matvec_batch_f16"]),
     ] {
         let tiny = Tiny { dtype, ..Tiny::new("llama") };
         let [launches, _] =
@@ -210,6 +209,13 @@ fn machine_code_keeps_to_its_budgets_and_uses_tensor_cores() {
     for text in ["| matvec_int8_1 | sm_86 | q4_k |", "| matvec_int8_4 | sm_86 | q6_k |", "IMMA", "HMMA"] {
         assert!(tables.contains(text), "no {text} in\n{tables}");
     }
+}
+
+#[test]
+fn the_fast_kernels_keep_to_their_budgets_and_dont_spill() {
+    let kernels = "matmul_fast --kernels matmul_fast_q4_k matmul_fast_q5_k matmul_fast_q6_k";
+    let tables = kernel_report(env!("OUT_DIR"), "86 120", kernels).unwrap();
+    assert!(tables.contains("| matmul_fast_q4_k | sm_120 | 7."), "{tables}");
 }
 
 /// They use every register that they can have, so a small change may tip them over.

@@ -93,7 +93,14 @@ impl Card {
         buffer_start: &'a dyn Fn(&Operand) -> u64,
         workspace: u64,
     ) -> Option<Plan<'a>> {
-        let mut plan = Plan { card: self, buffer_start, workspace, workspace_used: 0, launches: Vec::new() };
+        let mut plan = Plan {
+            card: self,
+            is_exact: task.is_exact,
+            buffer_start,
+            workspace,
+            workspace_used: 0,
+            launches: Vec::new(),
+        };
         task.sources.iter().chain(&task.outputs).all(is_addressable).then_some(())?;
         plan.add(task).map(|()| plan)
     }
@@ -167,9 +174,15 @@ fn extent(operand: &Operand) -> params::Extent {
     params::Extent { len, n1, n2, rows: operand.rows() as u32 }
 }
 
+/// Where the workspace is free again after `bytes` that are reserved from `offset`.
+fn workspace_end(offset: usize, bytes: usize) -> usize {
+    offset.max(COUNTER_BYTES) + bytes.next_multiple_of(ALIGNMENT)
+}
+
 /// The launches of one task, as they are chosen. A method gives `None` if the card has no kernel for its part.
 struct Plan<'a> {
     card: Card,
+    is_exact: bool,
     buffer_start: &'a dyn Fn(&Operand) -> u64,
     workspace: u64,
     workspace_used: usize,
@@ -260,9 +273,13 @@ impl Plan<'_> {
 
     /// The address of `bytes` of workspace.
     fn reserve(&mut self, bytes: usize) -> u64 {
-        let start = self.workspace_used.max(COUNTER_BYTES);
-        self.workspace_used = start + bytes.next_multiple_of(ALIGNMENT);
-        self.workspace + start as u64
+        self.reserve_from(self.workspace_used, bytes)
+    }
+
+    /// The same where the launches so far are done with all from `offset` on.
+    fn reserve_from(&mut self, offset: usize, bytes: usize) -> u64 {
+        self.workspace_used = self.workspace_used.max(workspace_end(offset, bytes));
+        self.workspace + offset.max(COUNTER_BYTES) as u64
     }
 
     /// The address of `count` counters for `is_last_block`, or `None` if there aren't so many.

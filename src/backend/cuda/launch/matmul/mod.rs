@@ -3,13 +3,17 @@
 mod decode;
 mod experts;
 mod grouped;
+mod tiles;
 mod warps;
 
+use self::decode::MOST_VECTORS;
 use self::experts::Mixture;
+use self::tiles::Tiling;
 use self::warps::BATCHED;
 use super::params::{self, ActivationParams, MatmulJob, MatmulParams};
-use super::{GRID_LIMIT, Launch, Plan, WARP, extent, is_aligned, rows, type_code};
+use super::{GRID_LIMIT, Plan, WARP, extent, is_aligned, rows, type_code, workspace_end};
 use crate::DType;
+use crate::buffer::ALIGNMENT;
 use crate::dtype::fp8::{ScaleFormat, TILE};
 use crate::sched::{MAX_PARTS, Operand, Product, Products};
 
@@ -23,17 +27,16 @@ const _: () = assert!(params::MAX_JOBS as usize == MAX_PARTS && size_of::<Matmul
 /// How an activations kernel rewrites `x` for the matmul that follows.
 #[derive(Clone, Copy, PartialEq)]
 enum Staging {
-    /// With each row's 16-byte pieces dealt to this many planes.
-    Int8 {
-        planes: usize,
+    Int8,
+    /// With a scale for each `span` values, and padded to this many vectors.
+    Int8Steps {
+        span: u32,
+        vectors: usize,
     },
     ScaledF16,
     Bf16Pairs,
     E4m3(ScaleFormat),
 }
-
-/// The rows and columns of a tile, and the threads that compute it.
-type Tile = [u32; 3];
 
 struct Matmul<'a, 'b> {
     plan: &'a mut Plan<'b>,
@@ -43,9 +46,10 @@ struct Matmul<'a, 'b> {
     /// Those of the launch that is being chosen.
     parts: Vec<&'a Product>,
     params: MatmulParams,
-    /// What the workspace holds, and where this task's share of it starts.
+    /// What the workspace holds, from where to where.
     staged: Option<Staging>,
     workspace_start: usize,
+    staged_end: usize,
     len: usize,
     columns: usize,
     batch: usize,
@@ -97,11 +101,6 @@ fn has_integer_blocks(dtype: DType) -> bool {
     !dtype.is_float() && !dtype.is_fp8()
 }
 
-/// The groups that a thread loads at a time from a packed row.
-fn unit_groups(dtype: DType) -> usize {
-    if dtype.block_len() == GROUP { 1 } else { 2 }
-}
-
 impl<'a, 'b> Matmul<'a, 'b> {
     fn new(plan: &'a mut Plan<'b>, products: &'a Products) -> Self {
         let [len, columns, n2, n3] = products.x.shape;
@@ -125,6 +124,7 @@ impl<'a, 'b> Matmul<'a, 'b> {
             params,
             staged: None,
             workspace_start,
+            staged_end: workspace_start,
             len,
             columns,
             batch: n2 * n3,
@@ -150,10 +150,6 @@ impl<'a, 'b> Matmul<'a, 'b> {
         (self.len * w.rows() >= LARGE && !is_uploaded).then_some(warning)
     }
 
-    fn wants_tiles(&self) -> bool {
-        self.columns > BATCH_COLUMNS || self.mixture.is_some()
-    }
-
     /// `w` stands for all the matrices in type and layout.
     fn of_one_kind(&mut self, w: &Operand) -> Option<()> {
         if self.matrices().any(|other| kind(other) != kind(w)) {
@@ -169,27 +165,6 @@ impl<'a, 'b> Matmul<'a, 'b> {
         if has_integer_blocks(w.dtype) { self.of_integer_blocks(w) } else { self.of_floats(w) }
     }
 
-    fn of_integer_blocks(&mut self, w: &Operand) -> Option<()> {
-        let dtype = w.dtype;
-        if !w.packed && self.mixture.is_none() {
-            self.stage(Staging::Int8 { planes: 2 })?;
-            let warning = self.if_large(
-                w,
-                "a quantised matrix that isn't a weight keeps ggml's layout, which is slower to multiply",
-            );
-            self.matvec(("matvec_batch", "matvec_batch_unpacked"), BATCHED)?.warning = warning;
-        } else if !self.wants_tiles() {
-            self.stage(Staging::Int8 { planes: 2 * unit_groups(dtype) })?;
-            self.matvec(("matvec_batch", &format!("matvec_batch_{dtype}")), BATCHED)?;
-        } else {
-            self.stage(Staging::Int8 { planes: 1 })?;
-            let tile = [params::TILE_ROWS, params::INT8_TILE_COLUMNS, params::INT8_TILE_THREADS];
-            let name = if w.packed { dtype.name() } else { "unpacked" };
-            self.tiles(("matmul_int8", &format!("matmul_{name}")), tile)?;
-        }
-        Some(())
-    }
-
     fn of_floats(&mut self, w: &Operand) -> Option<()> {
         // These kernels read `x` as it is, so a norm before them stays a task of its own.
         if self.products.norm.is_some() {
@@ -201,11 +176,15 @@ impl<'a, 'b> Matmul<'a, 'b> {
         let whole_pieces = self.len.is_multiple_of(piece);
         let wide = self.matrices().all(|w| is_aligned(w, 16))
             && if dtype.is_fp8() { w.packed } else { whole_pieces };
-        if !self.wants_tiles() && wide && whole_pieces && is_aligned(&self.products.x, 16) {
+        // A few vectors aren't worth rounding to e4m3, nor the kernel that has no tensor cores.
+        let is_tiled_early = dtype == DType::F16 || (dtype == DType::BF16 && capability >= 80);
+        let wants_tiles = self.mixture.is_some()
+            || self.columns > if is_tiled_early { MOST_VECTORS } else { BATCH_COLUMNS };
+        if !wants_tiles && wide && whole_pieces && is_aligned(&self.products.x, 16) {
             return self.matvec(("matvec_batch_float", &format!("matvec_batch_{name}")), BATCHED).map(drop);
         }
         let staging = match dtype {
-            _ if !wide || !self.wants_tiles() => None,
+            _ if !wide || !wants_tiles => None,
             DType::F16 => Some(Staging::ScaledF16),
             DType::BF16 if capability >= 80 => Some(Staging::Bf16Pairs),
             DType::FP8 | DType::FP8_UE8M0 if capability >= 100 => Some(Staging::E4m3(ScaleFormat::Ue8m0)),
@@ -214,12 +193,12 @@ impl<'a, 'b> Matmul<'a, 'b> {
         };
         if let Some(staging) = staging {
             self.stage(staging)?;
-            let columns = params::FLOAT_TILE_COLUMNS / if dtype == DType::BF16 { 2 } else { 1 };
-            let tile = [params::TILE_ROWS, columns, params::FLOAT_TILE_THREADS];
-            return self.tiles(("matmul_float", &format!("matmul_{name}")), tile).map(drop);
+            return self
+                .tiles(("matmul_float", &format!("matmul_{name}")), Tiling::of_floats(dtype))
+                .map(drop);
         }
         let warning = match dtype {
-            DType::F32 if self.wants_tiles() => None,
+            DType::F32 if wants_tiles => None,
             DType::BF16 if wide && capability < 80 => {
                 self.if_large(w, "this card's tensor cores lack bf16; f16 or q8_0 would prefill faster")
             }
@@ -228,8 +207,7 @@ impl<'a, 'b> Matmul<'a, 'b> {
                 "a matmul whose rows aren't aligned multiples of 16 bytes runs on a slower kernel",
             ),
         };
-        let tile = [params::PLAIN_TILE, params::PLAIN_TILE, params::PLAIN_TILE_THREADS];
-        self.tiles(("matmul_plain", "matmul_plain"), tile)?.warning = warning;
+        self.tiles(("matmul_plain", "matmul_plain"), Tiling::PLAIN)?.warning = warning;
         Some(())
     }
 
@@ -248,11 +226,15 @@ impl<'a, 'b> Matmul<'a, 'b> {
             eps: self.params.eps,
             ..Default::default()
         };
+        let mut rows = x.rows();
         // The bytes of a row's codes and scales, and the values that a block takes at a time.
         let (kernel, code_bytes, scale_bytes, chunk) = match staging {
-            Staging::Int8 { planes } => {
-                params.planes = planes as u32;
-                ("to_int8", len, len / GROUP * 8, 8 * THREADS)
+            Staging::Int8 => ("to_int8", len, len / GROUP * 8, 8 * THREADS),
+            Staging::Int8Steps { span, vectors } => {
+                (params.span, rows, self.params.vectors) = (span, vectors, vectors as u32);
+                let steps = len.div_ceil(params::STEP_LEN as usize);
+                let scale_bytes = steps * size_of::<params::StepScales>();
+                ("to_int8_steps", steps * params::STEP_LEN as usize, scale_bytes, 8 * THREADS)
             }
             Staging::ScaledF16 => ("to_scaled_f16", 2 * len, 4, len),
             Staging::Bf16Pairs => ("to_bf16_pairs", 4 * len, 0, len),
@@ -262,29 +244,15 @@ impl<'a, 'b> Matmul<'a, 'b> {
             }
         };
         // The launches before are done with what they staged.
-        let most_used = std::mem::replace(&mut self.plan.workspace_used, self.workspace_start);
-        (params.codes, params.scales) =
-            (self.plan.reserve(x.rows() * code_bytes), self.plan.reserve(x.rows() * scale_bytes));
-        self.plan.workspace_used = self.plan.workspace_used.max(most_used);
+        let code_bytes = (rows * code_bytes).next_multiple_of(ALIGNMENT);
+        let bytes = code_bytes + rows * scale_bytes;
+        params.codes = self.plan.reserve_from(self.workspace_start, bytes);
+        params.scales = params.codes + code_bytes as u64;
+        self.staged_end = workspace_end(self.workspace_start, bytes);
         (self.params.codes, self.params.scales) = (params.codes, params.scales);
         let chunks =
-            (4 * self.plan.card.multiprocessors / x.rows()).clamp(1, len.div_ceil(chunk).min(GRID_LIMIT));
+            (4 * self.plan.card.multiprocessors / rows).clamp(1, len.div_ceil(chunk).min(GRID_LIMIT));
         let threads = len.div_ceil(8).next_multiple_of(WARP).min(THREADS);
-        self.plan.launch(("activations", kernel), [x.rows(), chunks, 1], [threads, 1], &params).map(drop)
-    }
-
-    fn tiles(&mut self, kernel: (&'static str, &str), [rows, columns, threads]: Tile) -> Option<&mut Launch> {
-        let rows = if self.products.glu.is_some() { rows / 2 } else { rows };
-        let mut tiles = 0;
-        for job in &mut self.params.jobs[..self.parts.len()] {
-            job.first = tiles;
-            tiles += job.rows.div_ceil(rows);
-        }
-        // Columns vary fastest, so the blocks that share a tile of weights run together and read it once.
-        let grid = match self.mixture {
-            Some(mixture) => [self.group(mixture, columns as usize)?, tiles as usize, 1],
-            None => [self.columns.div_ceil(columns as usize), tiles as usize, self.batch],
-        };
-        self.plan.launch(kernel, grid, [threads as usize, 1], &self.params)
+        self.plan.launch(("activations", kernel), [rows, chunks, 1], [threads, 1], &params).map(drop)
     }
 }

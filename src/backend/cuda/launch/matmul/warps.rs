@@ -2,7 +2,7 @@
 //!
 //! A result's bits depend on the size of its team, so that is the same for any number of vectors up to eight.
 
-use super::{BATCH_COLUMNS, GROUP, Matmul, has_integer_blocks, matrices, unit_groups};
+use super::{BATCH_COLUMNS, GROUP, Matmul, has_integer_blocks, matrices};
 use crate::backend::cuda::launch::{Launch, WARP, params};
 use crate::sched::{Operand, Product};
 
@@ -60,8 +60,7 @@ pub(super) fn unit_len(w: &Operand) -> usize {
     match w.dtype {
         dtype if dtype.is_fp8() => 16,
         dtype if dtype.is_float() => 16 / dtype.block_bytes(),
-        dtype if w.packed => GROUP * unit_groups(dtype),
-        _ => GROUP,
+        dtype => dtype.block_len().min(2 * GROUP),
     }
 }
 
