@@ -1,6 +1,7 @@
 """The stages that measure: the card's copy bandwidth and cuBLAS, then our kernels and a model beside them."""
 
 from dataclasses import replace
+from typing import Any
 
 from .correctness import device_lists
 from .models import Q4_K, Llama
@@ -14,7 +15,7 @@ EIGHT_BILLION = Llama(32, 4096, 14336, heads=32, kv_heads=8, vocabulary=128256, 
 
 def sizes(run: Run) -> tuple[list[str], int]:
     """The matrices, as row length by rows, and the batch of a prefill."""
-    return (["256x16"], 9) if run.is_rehearsal else (["4096x4096", "4096x14336", "14336x4096"], 512)
+    return (["256x16"], 129) if run.is_rehearsal else (["4096x4096", "4096x14336", "14336x4096"], 512)
 
 
 def share(part: float, whole: float | None) -> float | None:
@@ -39,35 +40,54 @@ def cublas(run: Run) -> list[Result]:
     return [Result("cublas", Status.PASSED, f"f16 with f32 sums, from {found['library']}")]
 
 
-def kernels(run: Run) -> list[Result]:
-    shapes, batch = sizes(run)
+def time_products(run: Run, batches: list[int], *options: str) -> list[tuple[dict[str, Any], ...]]:
+    """For each type and matrix, the results of `piebald kernels` at each batch."""
     small = ["--types", "q4_k,f16", "--working-set", "0", "-r", "1"] if run.is_rehearsal else []
-    arguments = ["--device", "cuda:0", "--shapes", ",".join(shapes), "--batches", f"1,4,8,{batch}", *small]
-    finished = run.piebald("kernels", "--json", *arguments)
+    arguments = ["--shapes", ",".join(sizes(run)[0]), "--batches", ",".join(map(str, batches)), *small]
+    finished = run.piebald("kernels", "--json", "--device", "cuda:0", *arguments, *options)
     if run.is_rehearsal:
         # Its progress lines hold the simulator's own speed, which must not reach a log either.
         finished.stderr = "".join(line for line in finished.stderr.splitlines(True) if " GB/s " not in line)
     results = finished.json()["results"]
+    return list(zip(*(results[start :: len(batches)] for start in range(len(batches))), strict=True))
 
-    rows, shares = [], []
-    for one, four, eight, many in zip(*(results[start::4] for start in range(4)), strict=True):
-        shape = "{}x{}".format(*one["shape"])
+
+def prefill(run: Run) -> list[Result]:
+    batches = [32, sizes(run)[1]]
+    rows = []
+    for (few, many), (exact_few, exact_many) in zip(
+        time_products(run, batches), time_products(run, batches, "--exact-prefill"), strict=True
+    ):
+        shape = "{}x{}".format(*many["shape"])
         theirs = run.cublas_tflops.get(shape)
-        shares.append(share(one["weight_gbs"], run.copy_gbs))
         figures = [
-            (one["microseconds"], "{:.1f}"),
-            (one["weight_gbs"], "{:.0f}"),
-            (shares[-1], "{:.0%}"),
-            (four["microseconds"], "{:.1f}"),
-            (eight["microseconds"], "{:.1f}"),
+            (few["microseconds"], "{:.1f}"),
+            (exact_few["microseconds"], "{:.1f}"),
             (many["tflops"], "{:.0f}"),
+            (exact_many["tflops"], "{:.0f}"),
             (theirs, "{:.0f}"),
             (share(many["tflops"], theirs), "{:.0%}"),
         ]
-        rows.append([one["type"], shape, *(run.figure(*figure) for figure in figures)])
-    heads = ["Type", "Matrix", "Batch 1, µs", "GB/s", "Of copy", "Batch 4, µs", "Batch 8, µs"]
-    details = table([*heads, f"Batch {batch}, TFLOP/s", "cuBLAS f16", "Of cuBLAS"], rows)
-    summary = f"{len(results)} products ran"
+        rows.append([many["type"], shape, *(run.figure(*figure) for figure in figures)])
+    heads = ["Type", "Matrix", f"Batch {batches[0]}, µs", "Exact", f"Batch {batches[1]}, TFLOP/s", "Exact"]
+    details = table([*heads, "cuBLAS f16", "Of cuBLAS"], rows)
+    return [
+        Result("prefill", Status.PASSED, f"{len(rows)} matrices, with and without `--exact-prefill`", details)
+    ]
+
+
+def kernels(run: Run) -> list[Result]:
+    rows, shares = [], []
+    for one, *more in time_products(run, [1, 4, 8, 16]):
+        shares.append(share(one["weight_gbs"], run.copy_gbs))
+        figures = [(one["microseconds"], "{:.1f}"), (one["weight_gbs"], "{:.0f}"), (shares[-1], "{:.0%}")]
+        figures += [(result["microseconds"], "{:.1f}") for result in more]
+        rows.append(
+            [one["type"], "{}x{}".format(*one["shape"]), *(run.figure(*figure) for figure in figures)]
+        )
+    heads = ["Type", "Matrix", "Batch 1, µs", "GB/s", "Of copy", "Batch 4, µs", "Batch 8, µs", "Batch 16, µs"]
+    details = table(heads, rows)
+    summary = f"{len(rows)} matrices ran"
     if not run.is_rehearsal and run.copy_gbs:
         known = [value for value in shares if value is not None]
         summary = (

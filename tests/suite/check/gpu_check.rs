@@ -63,6 +63,7 @@ fn a_bundle_runs_every_stage_and_gives_no_simulated_time() {
         "passes",
         "copy",
         "kernels",
+        "prefill",
         "decoding",
         "attention",
         "tokens",
