@@ -182,7 +182,7 @@ impl<M: Multiplier> Blocks for Ymm<M> {
             _mm256_and_si256(moved, _mm256_set1_epi8((((1 << width) - 1) << to) as i8))
         }
         fn or(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
-        fn flip_sign_bits(a: __m256i) -> __m256i { _mm256_xor_si256(a, _mm256_set1_epi8(i8::MIN)) }
+        fn add_to_bytes(a: __m256i, bias: u8) -> __m256i { _mm256_add_epi8(a, _mm256_set1_epi8(bias as i8)) }
         fn look_up(table: &[i8; 16], indices: __m256i) -> __m256i {
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), indices)
         }
@@ -235,6 +235,15 @@ impl<M: Multiplier> Blocks for Ymm<M> {
         }
 
         fn interleave(codes: [__m256i; 4]) -> [__m256i; 4] { bytemuck::cast(transpose_squares(bytemuck::cast(codes))) }
+        fn load_interleaved(from: *const u8) -> [__m256i; 4] {
+            let mut vectors = [_mm256_setzero_si256(); 4];
+            for (half, pair) in vectors.as_chunks_mut().0.iter_mut().enumerate() {
+                let from = from.cast::<__m128i>().add(half);
+                let (even, odd) = (_mm256_loadu2_m128i(from.add(4), from), _mm256_loadu2_m128i(from.add(6), from.add(2)));
+                *pair = [_mm256_unpacklo_epi64(even, odd), _mm256_unpackhi_epi64(even, odd)];
+            }
+            vectors
+        }
         fn dot_four(codes: [__m256i; 4], activations: *const u8, has_six_bits: bool) -> __m256 {
             let mut pairs = codes;
             for (at, pair) in pairs.iter_mut().enumerate() {
@@ -242,13 +251,13 @@ impl<M: Multiplier> Blocks for Ymm<M> {
             }
             let (first, last) = (_mm256_add_epi16(pairs[0], pairs[1]), _mm256_add_epi16(pairs[2], pairs[3]));
             let ones = _mm256_set1_epi16(1);
-            // Eight products of five bits by 127 fit 16 bits, but only four of six.
             _mm256_cvtepi32_ps(match has_six_bits {
                 true => _mm256_add_epi32(_mm256_madd_epi16(first, ones), _mm256_madd_epi16(last, ones)),
                 false => _mm256_madd_epi16(_mm256_add_epi16(first, last), ones),
             })
         }
         fn repeat_four(from: *const f32) -> __m256 { _mm256_loadu2_m128(from, from) }
+        fn pick(a: __m256, lanes: [i32; 8]) -> __m256 { _mm256_permutevar8x32_ps(a, bytemuck::cast(lanes)) }
     }
 }
 

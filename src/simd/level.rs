@@ -18,11 +18,14 @@ pub enum SimdLevel {
     Avx512,
     /// 64-bit Arm with the dot-product extension.
     Neon,
+    /// AVX-512 with its BW, DQ and VL extensions, as on Skylake Xeons, which lack VNNI.
+    Avx512Bw,
 }
 
 impl SimdLevel {
     /// Slowest first.
-    pub(crate) const ALL: [Self; 5] = [Self::Portable, Self::Avx2, Self::AvxVnni, Self::Avx512, Self::Neon];
+    pub(crate) const ALL: [Self; 6] =
+        [Self::Portable, Self::Avx2, Self::AvxVnni, Self::Avx512Bw, Self::Avx512, Self::Neon];
 
     /// The levels that this processor has, slowest first.
     pub fn available() -> Vec<Self> {
@@ -34,6 +37,7 @@ impl SimdLevel {
             Self::Portable => "portable",
             Self::Avx2 => "avx2",
             Self::AvxVnni => "avx-vnni",
+            Self::Avx512Bw => "avx512-bw",
             Self::Avx512 => "avx512",
             Self::Neon => "neon",
         }
@@ -57,7 +61,9 @@ impl SimdLevel {
             #[cfg(target_arch = "x86_64")]
             Self::AvxVnni => avx2_with!("avxvnni"),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512 => avx2_with!("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"),
+            Self::Avx512Bw => avx2_with!("avx512f", "avx512bw", "avx512dq", "avx512vl"),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => Self::Avx512Bw.is_present() && is_x86_feature_detected!("avx512vnni"),
             #[cfg(target_arch = "aarch64")]
             Self::Neon => std::arch::is_aarch64_feature_detected!("dotprod"),
             _ => false,

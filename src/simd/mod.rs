@@ -183,11 +183,10 @@ pub(crate) trait Blocks: Floats {
     /// Whether weights that take all eight bits are widened to 16, along with their activations, because pairs of
     /// byte products would saturate.
     const WIDENS: bool = false;
-    /// Whether such weights have 128 added instead, because one side of a product must be unsigned.
+    /// Whether such weights have a bias added instead, because one side of a product must be unsigned.
     const BIASES: bool = false;
-    /// Whether it has [`interleave`](Self::interleave) and [`dot_four`](Self::dot_four), with which four vectors'
-    /// products share one conversion to floats. With one row it then has [`repeat_four`](Self::repeat_four) too, and
-    /// with more [`pick`](Self::pick).
+    /// Whether it has the functions from [`interleave`](Self::interleave) to [`pick`](Self::pick), with which four
+    /// vectors' products share one conversion to floats. Only with one row does it need `repeat_four`.
     const IN_FOURS: bool = false;
 
     unsafe fn load_bytes(from: Self::At) -> Self::B;
@@ -198,7 +197,8 @@ pub(crate) trait Blocks: Floats {
     /// Moves `width` bits of each byte from position `from` to position `to`, and clears the rest.
     unsafe fn field(a: Self::B, from: usize, width: usize, to: usize) -> Self::B;
     unsafe fn or(a: Self::B, b: Self::B) -> Self::B;
-    unsafe fn flip_sign_bits(a: Self::B) -> Self::B;
+    /// It wraps.
+    unsafe fn add_to_bytes(a: Self::B, bias: u8) -> Self::B;
     unsafe fn look_up(table: &[i8; 16], indices: Self::B) -> Self::B;
     /// The 32 magnitudes that `read` finds in each row, negated where it finds their bit set.
     unsafe fn read_signed(at: Self::At, read: impl Fn(*const u8) -> ([u8; 32], u32)) -> Self::B;
@@ -226,7 +226,7 @@ pub(crate) trait Blocks: Floats {
     /// 127 with [`WIDENS`](Self::WIDENS), and otherwise signed.
     unsafe fn dot(codes: Self::B, activations: Self::B) -> Self::F;
     /// Partial sums of the products of signed codes with 32 `i16`. With `in_halves`, the first four lanes have those
-    /// of the first 16 codes.
+    /// of the first 16 codes. Only [`Dots::Narrow`] is asked for them.
     unsafe fn dot_widened(_codes: Self::B, _activations: [Self::B; 2], _in_halves: bool) -> Self::F {
         unreachable!("{NEVER_WIDENS}")
     }
@@ -235,8 +235,14 @@ pub(crate) trait Blocks: Floats {
     unsafe fn interleave(_codes: [Self::B; 4]) -> [Self::B; 4] {
         unreachable!("{NEVER_IN_FOURS}")
     }
+    /// Four vectors from 128 bytes, where the eight bytes `i` of vector `k` change places with the eight bytes `k` of
+    /// vector `i`.
+    unsafe fn load_interleaved(_from: Self::At) -> [Self::B; 4] {
+        unreachable!("{NEVER_IN_FOURS}")
+    }
     /// The sum of four [`dot`](Self::dot)s, with the 128 `i8` at `activations`. Where weights are widened, codes
-    /// are below 32, or below 64 with `has_six_bits`.
+    /// are below 32, or below 64 with `has_six_bits`: eight products of five bits by 127 fit 16 bits, but only four
+    /// of six.
     unsafe fn dot_four(_codes: [Self::B; 4], _activations: *const u8, _has_six_bits: bool) -> Self::F {
         unreachable!("{NEVER_IN_FOURS}")
     }

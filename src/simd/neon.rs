@@ -85,7 +85,7 @@ impl Blocks for Neon {
             both!(vandq_u8(moved, [vdupq_n_u8(((1 << width) - 1) << to); 2]))
         }
         fn or(a: B, b: B) -> B { both!(vorrq_u8(a, b)) }
-        fn flip_sign_bits(a: B) -> B { both!(veorq_u8(a, [vdupq_n_u8(128); 2])) }
+        fn add_to_bytes(a: B, bias: u8) -> B { both!(vaddq_u8(a, [vdupq_n_u8(bias); 2])) }
         fn look_up(table: &[i8; 16], indices: B) -> B { both!(vqtbl1q_u8([vld1q_u8(table.as_ptr().cast()); 2], indices)) }
         fn read_signed(at: *const u8, read: impl Fn(*const u8) -> ([u8; 32], u32)) -> B {
             let (magnitudes, signs) = read(at);

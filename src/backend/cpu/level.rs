@@ -35,26 +35,33 @@ impl SimdLevel {
     }
 
     fn kernels(self) -> Option<&'static dyn Kernels> {
+        #[cfg(target_arch = "aarch64")]
+        use crate::simd::neon::Neon;
         #[cfg(target_arch = "x86_64")]
-        use crate::simd::{avx2::Avx2, avx2::AvxVnni, avx2::Ymm, avx512::Avx512};
+        use crate::simd::{
+            avx2::{Avx2, AvxVnni, Ymm},
+            avx512::{Avx512Bw, Avx512Vnni, Zmm},
+        };
 
         #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
         macro_rules! compiled_for {
-            ($simd:ty) => {
-                // SAFETY: the level is present.
-                self.is_present().then(|| unsafe { kernels::compiled_for::<$simd>() })
+            ($floats:ty, $integers:ty) => {
+                // SAFETY: the level is present, and includes both.
+                self.is_present().then(|| unsafe { kernels::compiled_for::<$floats, $integers>() })
             };
         }
         match self {
             Self::Portable => Some(kernels::portable()),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2 => compiled_for!(Ymm<Avx2>),
+            Self::Avx2 => compiled_for!(Ymm<Avx2>, Ymm<Avx2>),
             #[cfg(target_arch = "x86_64")]
-            Self::AvxVnni => compiled_for!(Ymm<AvxVnni>),
+            Self::AvxVnni => compiled_for!(Ymm<Avx2>, Ymm<AvxVnni>),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512 => compiled_for!(Avx512),
+            Self::Avx512Bw => compiled_for!(Zmm<Avx512Bw>, Zmm<Avx512Bw>),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => compiled_for!(Zmm<Avx512Bw>, Zmm<Avx512Vnni>),
             #[cfg(target_arch = "aarch64")]
-            Self::Neon => compiled_for!(crate::simd::neon::Neon),
+            Self::Neon => compiled_for!(Neon, Neon),
             _ => None,
         }
     }

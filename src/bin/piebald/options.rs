@@ -69,7 +69,7 @@ pub struct LoadOptions {
     /// The CPU's threads [default: one per core]
     #[arg(short, long, allow_negative_numbers = true, value_parser = count_in(THREADS))]
     pub threads: Option<usize>,
-    /// The CPU's instruction set: portable, avx2, avx-vnni, avx512 or neon [default: the best that it has]
+    /// The CPU's instruction set: portable, avx2, avx-vnni, avx512-bw, avx512 or neon [default: the best that it has]
     #[arg(long, value_name = "LEVEL")]
     pub simd: Option<SimdLevel>,
     /// The type of the KV cache: f16, q8_0, q4_0 or f32

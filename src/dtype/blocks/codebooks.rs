@@ -60,6 +60,8 @@ pub(crate) trait Codebook: Block {
     /// The values under one scale: 32 or 16.
     const SCALE_LEN: usize = 32;
     const UNIT: f32;
+    /// No magnitude is greater.
+    const BOUND: u8 = 64;
 
     /// The first eight 4-bit scales, or the second.
     fn eight_scales(&self, part: usize) -> [u8; 8];
@@ -133,6 +135,7 @@ codebook! {
 codebook! {
     /// `qh` has the ninth bit of each index.
     BlockIq3S: IQ3_S { d: Half, qs: [[u8; 8]; 8], qh: [u8; 8], signs: [[u8; 4]; 8], scales: [u8; 4] }
+    const BOUND: u8 = 16;
     const UNIT: f32 = 1.0;
     fn eight_scales(&self, _: usize) -> [u8; 8] { unpack::<4, 1, _>(&self.scales, 0, [0; _]) }
     fn magnitudes(&self, vector: usize) -> [u8; 32] {

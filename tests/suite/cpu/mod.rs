@@ -125,5 +125,6 @@ fn a_wrong_level_or_thread_count_is_refused_with_the_choices() {
     assert!(refusal(0, None).contains("from 1 to 1024, not 0"));
     assert!(refusal(usize::MAX, None).contains("from 1 to 1024"));
     assert_eq!(" AVX-VNNI ".parse::<SimdLevel>().unwrap(), SimdLevel::AvxVnni);
+    assert_eq!("avx512-bw".parse::<SimdLevel>().unwrap(), SimdLevel::Avx512Bw);
     assert!("sse".parse::<SimdLevel>().unwrap_err().to_string().contains("portable, avx2, avx-vnni"));
 }

@@ -35,9 +35,13 @@ pub(super) trait Format: Block {
     const AFFINE: bool = false;
     /// Whether codes are signed and take all eight bits.
     const FULL: bool = false;
-    /// Unless they are, half a group of `code - CENTER` must add up to at most 256 in magnitude, so that its products
-    /// fit 16 bits.
+    /// What makes such codes unsigned. Taking it out of a sum again costs precision, so small codes have a small one.
+    const BIAS: u8 = 128;
+    /// Unless codes are full, half a group of `code - CENTER` must add up to at most 256 in magnitude, so that its
+    /// products fit 16 bits.
     const CENTER: u8 = 0;
+    /// Where the codes begin, if each 32 bytes hold one whole vector in their low nibbles and the next in their high.
+    const PAIRED_NIBBLES: Option<usize> = None;
 
     /// The scales of the span at `at`. Small blocks are read `stride` bytes apart, so a stride of 0 reads just one.
     unsafe fn scales<S: Blocks>(at: S::At, stride: usize) -> Scales<S>;
@@ -172,6 +176,7 @@ describe! {
 describe! {
     BlockQ4K {
         const AFFINE: bool = true;
+        const PAIRED_NIBBLES: Option<usize> = Some(offset_of!(Self, qs));
     }
     scales(at, _) {
         let [scale, base] = S::six_bit_scales(field!(at.d));
@@ -227,6 +232,7 @@ describe! {
 impl<B: Codebook> Format for B {
     const GROUP: usize = B::SCALE_LEN;
     const FULL: bool = true;
+    const BIAS: u8 = B::BOUND;
 
     #[inline(always)]
     unsafe fn scales<S: Blocks>(at: S::At, _: usize) -> Scales<S> {

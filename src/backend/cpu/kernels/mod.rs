@@ -90,11 +90,14 @@ pub(super) fn portable() -> &'static dyn Kernels {
     &Compiled::<Portable> { quantized: |_| None, simd: PhantomData }
 }
 
+/// The float kernels of `F` and the integer kernels of `I`. Levels that differ only in their dot products share `F`,
+/// so that it is compiled once.
+///
 /// # Safety
-/// The processor must have the instructions of `S`.
+/// The processor must have the instructions of both.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-pub(super) unsafe fn compiled_for<S: Dots>() -> &'static dyn Kernels {
-    &Compiled::<S> { quantized: Quantized::find::<S>, simd: PhantomData }
+pub(super) unsafe fn compiled_for<F: Floats, I: Dots<F = F::F>>() -> &'static dyn Kernels {
+    &Compiled::<F> { quantized: Quantized::find::<I>, simd: PhantomData }
 }
 
 /// Makes each generic function a method of [`Kernels`].

@@ -28,9 +28,13 @@ pub(super) unsafe fn matvec<S: Blocks, W: Format, const TOKENS: usize>(
         vectorized!(S, {
             for row in 0..count {
                 let at = streams.each_ref().map(|rows| rows.first().add(row * rows.stride));
-                let at = std::array::from_fn(|vector| S::At::of(&at[vector * S::ROWS % STREAMS..]));
+                let at: [_; STREAMS] =
+                    std::array::from_fn(|vector| S::At::of(&at[vector * S::ROWS % STREAMS..]));
                 let mut dots = RowDots::<S, TOKENS> { at, sums: [[S::splat(0.0); STREAMS]; TOKENS] };
+                // Each place is found afresh. Stepped pointers end up in a vector register, and are slow to get out.
+                let places = |span: usize| at.map(|at| at.add(SPAN / W::LEN * span * size_of::<W>()));
                 for span in 0..whole {
+                    dots.at = places(span);
                     let x = x.map(|x| x.get_unchecked(span));
                     if in_fours::<S, W>() && S::ROWS > 1 {
                         dots.add_span_in_fours::<W>(x);
@@ -39,6 +43,7 @@ pub(super) unsafe fn matvec<S: Blocks, W: Format, const TOKENS: usize>(
                     }
                 }
                 if W::LEN < SPAN && whole < spans {
+                    dots.at = places(whole);
                     dots.add_blocks::<W>(x.map(|x| &x[whole]), len % SPAN / 32);
                 }
                 for (token, sums) in dots.sums.into_iter().enumerate() {
@@ -51,11 +56,17 @@ pub(super) unsafe fn matvec<S: Blocks, W: Format, const TOKENS: usize>(
     }
 }
 
-/// Does to a whole span of activations what [`Blocks::interleave`] does to each four vectors of weights.
-pub(super) fn interleave(span: &mut Span) {
-    for four in span.codes[..SPAN / 4].as_chunks_mut::<32>().0 {
-        let plain = *four;
-        *four = std::array::from_fn(|word| plain[word % 4 * 8 + (word & 4) + word / 8]);
+/// Puts a whole span of activations in the order that [`four_vectors`] gives the weights.
+pub(super) fn interleave<W: Format>(span: &mut Span) {
+    let plain = span.codes;
+    for (four, vectors) in span.codes[..SPAN / 4].as_chunks_mut::<32>().0.iter_mut().enumerate() {
+        *vectors = std::array::from_fn(|word| {
+            let (vector, lane) = (word / 8, word % 8);
+            match W::PAIRED_NIBBLES {
+                Some(_) => plain[8 * (lane / 2 * 2 + four) + 2 * vector + lane % 2],
+                None => plain[8 * (4 * four + lane % 4) + lane / 4 * 4 + vector],
+            }
+        });
     }
 }
 
@@ -104,7 +115,6 @@ impl<S: Blocks, const TOKENS: usize> RowDots<S, TOKENS> {
                     self.add_two::<W>(x, 2 * two, factors);
                 }
             }
-            self.at = self.at.map(|at| at.add(span_bytes));
         }
     }
 
@@ -123,12 +133,13 @@ impl<S: Blocks, const TOKENS: usize> RowDots<S, TOKENS> {
                 let (mut sum, factors) = (sums[vector], factors[vector].as_ptr());
                 unrolled!(four => {
                     let factor = match W::GROUP {
+                        _ if W::PAIRED_NIBBLES.is_some() => S::pick(S::load(factors), PAIRED_GROUPS[four]),
                         32 => S::repeat_four(factors.add(4 * four)),
                         _ => S::load(factors.add(8 * four)),
                     };
-                    sum = S::mul_add(dot_four::<S, W>(codes[four], x, four), factor, sum);
+                    sum = S::settle(S::mul_add(dot_four::<S, W>(codes[four], x, four), factor, sum));
                 }, 0 1);
-                sums[vector] = S::settle(sum);
+                sums[vector] = sum;
             }
         }
     }
@@ -145,6 +156,7 @@ impl<S: Blocks, const TOKENS: usize> RowDots<S, TOKENS> {
                 unrolled!(four => {
                     let codes = four_vectors::<S, W>(at, four);
                     let (part, groups) = match (W::GROUP, four) {
+                        _ if W::PAIRED_NIBBLES.is_some() => (0, PAIRED_GROUPS[four]),
                         (32, 0) => (0, [0, 1, 2, 3, 0, 1, 2, 3]),
                         (32, _) => (0, [4, 5, 6, 7, 4, 5, 6, 7]),
                         _ => (four, [0, 2, 4, 6, 1, 3, 5, 7]),
@@ -160,7 +172,6 @@ impl<S: Blocks, const TOKENS: usize> RowDots<S, TOKENS> {
                     }
                 }, 0 1);
             }
-            self.at = self.at.map(|at| at.add(span_bytes));
         }
     }
 
@@ -233,12 +244,23 @@ impl<S: Blocks, const TOKENS: usize> RowDots<S, TOKENS> {
     }
 }
 
-/// The first or the last four vectors of a span, interleaved as [`interleave`] has the activations. Lane `i` then holds
-/// the first half of vector `i` in all four, and lane `4 + i` its second half, so their products add up as integers.
+/// With [`Format::PAIRED_NIBBLES`], the vector that each lane of [`four_vectors`] holds a half of.
+const PAIRED_GROUPS: [[i32; 8]; 2] = [[0, 0, 2, 2, 4, 4, 6, 6], [1, 1, 3, 3, 5, 5, 7, 7]];
+
+/// The first or the last four vectors of a span, interleaved. Lane `i` then holds the first half of vector `i` in all
+/// four, and lane `4 + i` its second half, so their products add up as integers.
+///
+/// Paired nibbles are interleaved before they are parted, in half the shuffles. Their fours are the even vectors and
+/// the odd ones.
 #[inline(always)]
 unsafe fn four_vectors<S: Blocks, W: Format>(at: S::At, four: usize) -> [S::B; 4] {
     // SAFETY: the caller vouches for the instructions and the span. A closure here might be compiled without them.
     unsafe {
+        if let Some(offset) = W::PAIRED_NIBBLES {
+            let mut vectors = S::load_interleaved(at.add(offset));
+            unrolled!(index => { vectors[index] = S::field(vectors[index], 4 * four, 4, 0) }, 0 1 2 3);
+            return vectors;
+        }
         let mut vectors = [codes::<S, W>(at, 4 * four); 4];
         unrolled!(index => { vectors[index] = codes::<S, W>(at, 4 * four + index) }, 1 2 3);
         S::interleave(vectors)

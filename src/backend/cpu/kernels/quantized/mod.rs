@@ -69,7 +69,7 @@ pub(in crate::backend::cpu) struct Quantized {
     round: unsafe fn(&[f32], &mut Span),
     /// For 1 to 4 tokens.
     matvecs: [Matvec; 4],
-    in_fours: bool,
+    interleave: Option<fn(&mut Span)>,
     unpack: unsafe fn(*const u8, usize, usize, &mut [Span]),
     pack: unsafe fn(&[Span], usize, &mut [f32]),
     multiply: unsafe fn(&[Span], Tile, &[u8], &mut [f32]),
@@ -85,7 +85,7 @@ impl Quantized {
     /// As [`round`](Self::round), in the order that [`matvec`](Self::matvec) takes.
     pub fn round_for_matvec(&self, values: &[f32], span: &mut Span) {
         self.round(values, span);
-        if self.in_fours && values.len() == SPAN {
+        if let Some(interleave) = self.interleave.filter(|_| values.len() == SPAN) {
             interleave(span);
         }
     }
@@ -126,11 +126,12 @@ impl Quantized {
     /// # Safety
     /// The processor must have the instructions of `S`.
     pub(super) unsafe fn find<S: Dots>(dtype: DType) -> Option<Self> {
-        match_type!(dtype, B => Some(Self::of::<S, B>()), _ => None)
+        // As a constant, it compiles only the kernels that it chooses.
+        match_type!(dtype, B => Some(const { Self::of::<S, B>() }), _ => None)
     }
 
-    fn of<S: Dots, W: Format>() -> Self {
-        let wide = const { is_wide::<S::Narrow, W>() };
+    const fn of<S: Dots, W: Format>() -> Self {
+        let wide = is_wide::<S, W>();
         Self {
             dtype: W::DTYPE,
             round: match (wide, W::GROUP) {
@@ -139,25 +140,30 @@ impl Quantized {
                 (_, 32) => round::<S::Narrow, 32, false>,
                 _ => round::<S::Narrow, 16, false>,
             },
-            matvecs: [matvec::<S, W, 1>, matvec::<S, W, 2>, matvec::<S, W, 3>, matvec::<S, W, 4>],
-            in_fours: in_fours::<S, W>(),
+            // Widened codes gain nothing from two rows to a vector: joining the rows costs what it saves.
+            matvecs: if wide { matvecs::<S::Narrow, W>() } else { matvecs::<S, W>() },
+            interleave: if in_fours::<S, W>() { Some(interleave::<W>) } else { None },
             unpack: unpack::<S::Narrow, W>,
             pack: |spans, len, tile| {
                 // SAFETY: `find` was told that the processor has the instructions.
-                unsafe {
-                    pack::<S>(spans, len, tile, W::GROUP, is_wide::<S::Narrow, W>(), center::<S::Narrow, W>())
-                }
+                unsafe { pack::<S>(spans, len, tile, W::GROUP, is_wide::<S, W>(), center::<S, W>()) }
             },
-            multiply: match (wide, W::GROUP, W::AFFINE) {
-                (true, 32, _) => multiply::<S, 32, true, false>,
-                (true, ..) => multiply::<S, 16, true, false>,
-                (_, 32, false) => multiply::<S, 32, false, false>,
-                (_, 32, true) => multiply::<S, 32, false, true>,
-                (.., false) => multiply::<S, 16, false, false>,
-                (.., true) => multiply::<S, 16, false, true>,
+            multiply: match (wide, W::GROUP, W::AFFINE, center::<S, W>()) {
+                (true, 32, ..) => multiply::<S, 32, true, false, false>,
+                (true, ..) => multiply::<S, 16, true, false, false>,
+                (_, 32, false, _) => multiply::<S, 32, false, false, true>,
+                (_, 32, true, 0) => multiply::<S, 32, false, true, false>,
+                (_, 32, true, _) => multiply::<S, 32, false, true, true>,
+                (.., false, _) => multiply::<S, 16, false, false, true>,
+                (.., true, 0) => multiply::<S, 16, false, true, false>,
+                (.., true, _) => multiply::<S, 16, false, true, true>,
             },
         }
     }
+}
+
+const fn matvecs<S: Blocks, W: Format>() -> [Matvec; 4] {
+    [matvec::<S, W, 1>, matvec::<S, W, 2>, matvec::<S, W, 3>, matvec::<S, W, 4>]
 }
 
 const fn is_wide<S: Blocks, W: Format>() -> bool {
@@ -170,7 +176,7 @@ const fn in_fours<S: Blocks, W: Format>() -> bool {
 
 /// [`Format::CENTER`] for the codes that [`codes`] returns.
 const fn center<S: Blocks, W: Format>() -> u8 {
-    if W::FULL && S::BIASES { 128 } else { W::CENTER }
+    if W::FULL && S::BIASES { W::BIAS } else { W::CENTER }
 }
 
 /// Vector `index` of the span at `at`, as this instruction set multiplies it.
@@ -182,6 +188,6 @@ unsafe fn codes<S: Blocks, W: Format>(at: S::At, index: usize) -> S::B {
             32 => W::codes::<S>(at.add(index * size_of::<W>()), 0),
             _ => W::codes::<S>(at, index),
         };
-        if W::FULL && S::BIASES { S::flip_sign_bits(codes) } else { codes }
+        if W::FULL && S::BIASES { S::add_to_bytes(codes, W::BIAS) } else { codes }
     }
 }

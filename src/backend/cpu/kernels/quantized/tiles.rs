@@ -125,7 +125,14 @@ pub(super) unsafe fn pack<S: Dots>(
     }
 }
 
-pub(super) unsafe fn multiply<S: Dots, const GROUP: usize, const WIDE: bool, const AFFINE: bool>(
+/// Unless it is `CENTERED`, dot products start from zero, which saves an addition where that is apart from the multiply.
+pub(super) unsafe fn multiply<
+    S: Dots,
+    const GROUP: usize,
+    const WIDE: bool,
+    const AFFINE: bool,
+    const CENTERED: bool,
+>(
     panel: &[Span],
     Tile { words: tile, len, tokens: used }: Tile,
     ahead: &[u8],
@@ -146,10 +153,18 @@ pub(super) unsafe fn multiply<S: Dots, const GROUP: usize, const WIDE: bool, con
                     // Hidden from the compiler, which would keep a second copy of the sums on the stack.
                     let sums = black_box(sums.as_mut_ptr());
                     match used <= S::LANES {
-                        true => multiply_group::<S, GROUP, WIDE, AFFINE, 1>(rows, tile.as_ptr(), group, sums),
-                        false => {
-                            multiply_group::<S, GROUP, WIDE, AFFINE, 2>(rows, tile.as_ptr(), group, sums)
-                        }
+                        true => multiply_group::<S, GROUP, WIDE, AFFINE, CENTERED, 1>(
+                            rows,
+                            tile.as_ptr(),
+                            group,
+                            sums,
+                        ),
+                        false => multiply_group::<S, GROUP, WIDE, AFFINE, CENTERED, 2>(
+                            rows,
+                            tile.as_ptr(),
+                            group,
+                            sums,
+                        ),
                     }
                 }
             }
@@ -164,6 +179,7 @@ unsafe fn multiply_group<
     const GROUP: usize,
     const WIDE: bool,
     const AFFINE: bool,
+    const CENTERED: bool,
     const HALVES: usize,
 >(
     rows: &[Span; TILE_ROWS],
@@ -176,7 +192,7 @@ unsafe fn multiply_group<
     // SAFETY: the caller vouches for the instructions, the tile, the sums, and that a span has this group.
     unsafe {
         let mut dots = [[S::splat_word(0); HALVES]; TILE_ROWS];
-        if !WIDE {
+        if CENTERED {
             dots = [tile_words::<S, HALVES>(tile, STARTS + group); TILE_ROWS];
         }
         // Too long for the compiler to unroll, but counting the steps would take a tenth of the instructions.
