@@ -6,8 +6,10 @@ use piebald::engine::{EngineOptions, Event, GenerateOptions, Sampler, SamplerOpt
 use piebald::model::{Cache, Model};
 use piebald::{Context, DType, Error, PlaceOptions, SplitMode, io::Access};
 
+use crate::plan::REFERENCE;
 use crate::support::{
-    command::{THREE_CARDS, TWO_CARDS},
+    command::{THREE_CARDS, TWO_CARDS, simulated},
+    mtp::{OFTEN_RIGHT, with_mtp},
     on_rig::OnRig,
     scratch,
     tiny::Tiny,
@@ -76,5 +78,28 @@ fn a_card_that_is_lost_among_the_batches_is_named_and_no_token_is_added() {
     for card in 0..2 {
         let fault = format!("lose_device={card},lose_after_kernels=100");
         body.run(TWO_CARDS, &format!("cuda:{card}"), &[("CUDA_SIM_FAULTS", &fault)]).passed();
+    }
+}
+
+/// One card's layers take `t` for a batch. Eight batches then take `9t` on two such cards, not `16t`.
+#[test]
+fn by_the_modelled_clock_two_cards_read_a_prompt_in_little_over_half_the_time() {
+    let folder = scratch();
+    let rig = folder.path().join("rig.toml");
+    std::fs::write(&rig, REFERENCE.replace("427.0", "2.0").replace("345.0", "2.0")).unwrap();
+    let tiny = Tiny { dtype: DType::Q8_0, ..Tiny::new("qwen35") };
+    let plain = Tiny { architecture: "llama", ..tiny.clone() }.write(&folder);
+    // The MTP block gives the second card more work, and reads the first card's embeddings after the last layer.
+    let drafting = with_mtp(&tiny, OFTEN_RIGHT).write(folder.path().join("mtp.gguf"));
+    for (model, speculation, least) in [(plain, "none", 1.55), (drafting, "draft-mtp", 1.3)] {
+        let [one_by_one, at_once] = ["--no-overlap", ""].map(|switch| {
+            let [once, twice] = [1, 2].map(|repeats| {
+                let line = format!("bench -p 16 -b 2 -n 0 -r {repeats} -c 32 -sm layer -ts 1,1 {switch}");
+                let run = simulated(&rig, &line).option("--spec-type", speculation).model(&model).succeeds();
+                run.stats["modelled_seconds"].as_f64().unwrap()
+            });
+            twice - once
+        });
+        assert!(one_by_one > least * at_once, "{one_by_one} against {at_once} with {speculation}");
     }
 }
