@@ -13,7 +13,7 @@ const STEP_LEN: usize = params::STEP_LEN as usize;
 const MOST_SPLITS: usize = 16;
 
 /// The shape of a kernel's tiles.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) struct Tiling {
     rows: u32,
     columns: u32,
@@ -88,56 +88,103 @@ impl Matmul<'_, '_> {
         // Columns vary fastest, so the blocks that share a tile of weights run together and read it once.
         let grid = match self.mixture {
             Some(mixture) => [self.group(mixture, width)?, row_tiles, 1],
-            None => {
-                let column_tiles = self.columns.div_ceil(width);
-                let depth =
-                    if self.batch > 1 { self.batch } else { self.split(column_tiles * row_tiles, tiling)? };
-                [column_tiles, row_tiles, depth]
-            }
+            None if self.batch > 1 => [self.columns.div_ceil(width), row_tiles, self.batch],
+            None => [self.columns.div_ceil(width), row_tiles, self.split(row_tiles, tiling)?],
         };
         self.plan.launch(kernel, grid, [tiling.threads as usize, 1], &self.params)
     }
 
-    /// Has several blocks share each of the tiles where that fills the card better, and gives how many.
-    fn split(&mut self, tiles: usize, tiling: Tiling) -> Option<usize> {
-        let splits = match tiling.resident {
-            Some(resident) if tiles <= COUNTERS => {
-                best_splits(tiles, self.len / STEP_LEN, self.plan.card.multiprocessors, resident)
-            }
-            _ => 1,
-        };
+    /// Has several blocks share each tile where that fills the card better, and gives how many.
+    fn split(&mut self, row_tiles: usize, tiling: Tiling) -> Option<usize> {
+        let (steps, multiprocessors) = (self.len / STEP_LEN, self.plan.card.multiprocessors);
+        let matrix = Matrix { row_tiles, steps, multiprocessors };
+        if let room @ 1.. = matrix.room(tiling, self.columns) {
+            self.params.partials = self.plan.reserve_from(self.staged_end, room);
+        }
+        let splits = matrix.splits(tiling, self.columns);
         if splits > 1 {
-            let columns = self.columns.min(tiling.columns as usize) * tiling.parts as usize;
-            let tile_bytes = tiling.rows as usize * columns.next_multiple_of(8) * size_of::<f32>();
-            self.params.counters = self.plan.counters(tiles)?;
-            self.params.partials = self.plan.reserve_from(self.staged_end, tiles * splits * tile_bytes);
+            self.params.counters = self.plan.counters(matrix.tiles(tiling, self.columns))?;
             self.params.splits = splits as u32;
         }
         Some(splits)
     }
 }
 
-/// The blocks to a tile with which the card is done soonest. On 28 multiprocessors, 40 tiles of 48 steps take two
-/// turns of 48, or in halves three turns of 24.
-///
-/// The costs are estimates, in steps: 2 to start and end a block, 3 to pass its sums on, and 1 for each split that the
-/// last block waits to read.
-fn best_splits(tiles: usize, steps: usize, multiprocessors: usize, resident: usize) -> usize {
-    let cost = |&splits: &usize| {
-        // Blocks that run together share the arithmetic, but one alone is little faster for it.
-        let turns = (tiles * splits).div_ceil(multiprocessors).max(resident);
-        turns * (steps.div_ceil(splits) + if splits > 1 { 5 } else { 2 }) + splits
-    };
-    // The second limit bounds the workspace.
-    let most = MOST_SPLITS.min(steps).min(6 * multiprocessors / tiles);
-    (1..=most).min_by_key(cost).unwrap_or(1)
+/// The weights of a launch, on a card.
+#[derive(Clone, Copy)]
+struct Matrix {
+    row_tiles: usize,
+    steps: usize,
+    multiprocessors: usize,
 }
 
-#[test]
-fn tiles_are_split_until_they_fill_the_card_and_no_further() {
-    assert_eq!(best_splits(40, 48, 28, 1), 2);
-    assert_eq!(best_splits(8, 40, 28, 2), 7);
-    assert_eq!(best_splits(28, 40, 28, 1), 1);
-    assert_eq!(best_splits(544, 40, 28, 1), 1);
-    assert_eq!(best_splits(1, 0, 28, 2), 1);
+impl Matrix {
+    fn tiles(self, tiling: Tiling, columns: usize) -> usize {
+        self.row_tiles * columns.div_ceil(tiling.columns as usize)
+    }
+
+    /// Few blocks for each multiprocessor bound the workspace.
+    fn most_splits(self, tiling: Tiling, columns: usize) -> usize {
+        let most_blocks = (6 * self.multiprocessors).min(COUNTERS);
+        MOST_SPLITS.min(self.steps).min(most_blocks / self.tiles(tiling, columns))
+    }
+
+    /// The blocks to a tile with which the card is done soonest. On 28 multiprocessors, 40 tiles of 48 steps take two
+    /// turns of 48, or in halves three turns of 24.
+    ///
+    /// The costs are estimates, in steps: 2 to start and end a block, 3 to pass its sums on, and 1 for each split that
+    /// the last block waits to read.
+    fn splits(self, tiling: Tiling, columns: usize) -> usize {
+        let Some(resident) = tiling.resident else { return 1 };
+        let cost = |&splits: &usize| {
+            // Blocks that run together share the arithmetic, but one alone is little faster for it.
+            let turns = (self.tiles(tiling, columns) * splits).div_ceil(self.multiprocessors).max(resident);
+            turns * (self.steps.div_ceil(splits) + if splits > 1 { 5 } else { 2 }) + splits
+        };
+        (1..=self.most_splits(tiling, columns)).min_by_key(cost).unwrap_or(1)
+    }
+
+    /// The bytes in which the splits pass their sums on.
+    fn partial_bytes(self, tiling: Tiling, columns: usize) -> usize {
+        let splits @ 2.. = self.splits(tiling, columns) else { return 0 };
+        let width = (columns.min(tiling.columns as usize) * tiling.parts as usize).next_multiple_of(8);
+        self.tiles(tiling, columns) * splits * tiling.rows as usize * width * size_of::<f32>()
+    }
+
+    /// The most of those for up to so many columns. Plans rely on a shorter batch never needing more than a longer one.
+    fn room(self, tiling: Tiling, columns: usize) -> usize {
+        let width = tiling.columns as usize;
+        let batches = (1..=columns.div_ceil(width)).map(|tiles| columns.min(tiles * width));
+        let batches = batches.take_while(|&batch| self.most_splits(tiling, batch) > 1);
+        let narrow = if tiling == Tiling::WIDE { self.room(Tiling::INT8, TEAM_COLUMNS) } else { 0 };
+        batches.map(|batch| self.partial_bytes(tiling, batch)).fold(narrow, usize::max)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tiles_are_split_until_they_fill_the_card_and_no_further() {
+        let splits =
+            |row_tiles, steps, tiling| Matrix { row_tiles, steps, multiprocessors: 28 }.splits(tiling, 64);
+        assert_eq!(splits(40, 48, Tiling::WIDE), 2);
+        assert_eq!(splits(8, 40, Tiling::INT8), 7);
+        assert_eq!(splits(28, 40, Tiling::WIDE), 1);
+        assert_eq!(splits(544, 40, Tiling::WIDE), 1);
+        assert_eq!(splits(1, 0, Tiling::INT8), 1);
+    }
+
+    #[test]
+    fn a_longer_batch_has_the_room_of_every_shorter_one() {
+        for (row_tiles, steps) in [(1, 2), (5, 12), (8, 40), (40, 68), (100, 40)] {
+            let (matrix, mut most) = (Matrix { row_tiles, steps, multiprocessors: 36 }, 0);
+            for columns in 5..1100 {
+                let tiling = if columns > TEAM_COLUMNS { Tiling::WIDE } else { Tiling::INT8 };
+                most = matrix.partial_bytes(tiling, columns).max(most);
+                assert_eq!(matrix.room(tiling, columns), most, "{columns} times {row_tiles} by {steps}");
+            }
+        }
+    }
 }
