@@ -5,6 +5,7 @@ use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
+use super::Arithmetic;
 use crate::{DeviceInfo, Error, Result};
 
 const VERSION: u32 = 1;
@@ -57,6 +58,8 @@ pub struct Measurements {
     links: BTreeMap<String, Link>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     exchanges: BTreeMap<String, ExchangeTimes>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    arithmetic: BTreeMap<String, Arithmetic>,
 }
 
 #[derive(Deserialize)]
@@ -84,6 +87,11 @@ impl Measurements {
         self.devices.get(&key(device)).copied()
     }
 
+    /// A card's rates of arithmetic, if they have been [measured](Self::probe_arithmetic).
+    pub fn arithmetic(&self, card: &DeviceInfo) -> Option<Arithmetic> {
+        self.arithmetic.get(&key(card)).copied()
+    }
+
     /// A link's figures, if it has been measured.
     pub fn link(&self, from: &DeviceInfo, to: &DeviceInfo) -> Option<Link> {
         self.links.get(&link_key(from, to)).copied()
@@ -106,10 +114,15 @@ impl Measurements {
         self.devices.extend(newer.devices);
         self.links.extend(newer.links);
         self.exchanges.extend(newer.exchanges);
+        self.arithmetic.extend(newer.arithmetic);
     }
 
     pub(super) fn set_speeds(&mut self, device: &DeviceInfo, speeds: Speeds) {
         self.devices.insert(key(device), speeds);
+    }
+
+    pub(super) fn set_arithmetic(&mut self, card: &DeviceInfo, rates: Arithmetic) {
+        self.arithmetic.insert(key(card), rates);
     }
 
     pub(super) fn set_link(&mut self, from: &DeviceInfo, to: &DeviceInfo, link: Link) {
@@ -122,6 +135,7 @@ impl Measurements {
 
     pub(super) fn check(&self) -> Result<()> {
         self.devices.values().try_for_each(Speeds::check)?;
+        self.arithmetic.values().try_for_each(Arithmetic::check)?;
         for times in self.exchanges.values() {
             check_latency("kernel_us", times.kernel_us.unwrap_or(0.0))?;
             check_latency("copy_us", times.copy_us)?;
@@ -148,7 +162,7 @@ impl Link {
 /// No figure may pass this, which keeps every time finite.
 const LARGEST_FIGURE: f64 = 1e9;
 
-fn check_rate(name: &str, value: f64) -> Result<()> {
+pub(super) fn check_rate(name: &str, value: f64) -> Result<()> {
     if (1.0 / LARGEST_FIGURE..=LARGEST_FIGURE).contains(&value) {
         return Ok(());
     }

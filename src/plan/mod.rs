@@ -8,6 +8,8 @@
 //! promising ones. Every figure that decides or is reported comes from a `candidate`: a real placement, with real
 //! schedules that `replay` times.
 
+mod arithmetic;
+mod busy;
 mod candidate;
 mod estimate;
 mod exchange;
@@ -27,6 +29,7 @@ mod search;
 mod space;
 mod work;
 
+pub use arithmetic::Arithmetic;
 pub use measurements::{ExchangeTimes, Link, Measurements, Speeds};
 pub use neurons::{NeuronGroup, neuron_groups};
 pub use report::{DeviceBudget, ModelPlan, Plan, Prediction, TypeReason};

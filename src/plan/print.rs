@@ -122,7 +122,16 @@ impl Display for Plan {
 }
 
 fn print_model(f: &mut Formatter<'_>, model: &ModelPlan) -> fmt::Result {
-    let Prediction { roofline_tps, decode_tps, prefill_tps, kernels, launches, exchanges } = model.prediction;
+    let Prediction {
+        roofline_tps,
+        decode_tps,
+        prefill_tps,
+        pipelined_prefill_tps,
+        kernels,
+        launches,
+        exchanges,
+        ..
+    } = model.prediction;
     write!(f, "\n{}: {}, {}", printable(&model.name), type_list(&model.types()), model.reason.name())?;
     if model.options.host_layers > 0 {
         write!(f, "; layers on the CPU: {}", model.options.host_layers)?;
@@ -136,6 +145,10 @@ fn print_model(f: &mut Formatter<'_>, model: &ModelPlan) -> fmt::Result {
         f,
         "  decode   {decode_tps:>9.1} tokens/s predicted at half the context, {efficiency:.0}% of the roofline"
     )?;
-    writeln!(f, "  prefill  {prefill_tps:>9.0} tokens/s predicted")?;
+    write!(f, "  prefill  {prefill_tps:>9.0} tokens/s predicted")?;
+    if pipelined_prefill_tps > prefill_tps {
+        write!(f, ", and up to {pipelined_prefill_tps:.0} over several batches")?;
+    }
+    writeln!(f)?;
     writeln!(f, "  per token: kernels {kernels}, launches {launches}, exchanges {exchanges}")
 }

@@ -1,4 +1,4 @@
-//! Measures devices and links, by timing copies and runs of tiny kernels.
+//! Measures devices and links, by timing copies, runs of tiny kernels and matmuls.
 //!
 //! Cards are timed by their own events. Each figure is the difference between a large and a small piece of
 //! work, so the cost of starting and stopping the timer drops out.
@@ -8,11 +8,11 @@ use std::time::Instant;
 use rayon::prelude::*;
 
 use super::rig::ASSUMED_CPU;
-use super::{ExchangeTimes, Link, Measurements, Speeds};
+use super::{Arithmetic, ExchangeTimes, Link, Measurements, Speeds};
 use crate::backend::{Buffers, Device, Stream};
 use crate::buffer::{ALIGNMENT, Memory, Span};
 use crate::graph::Op;
-use crate::sched::{BufferId, Kernel, Operand, Task};
+use crate::sched::{BufferId, Effort, Kernel, Operand, Task};
 use crate::{Context, DType, DeviceId, Error, Exchange, Result};
 
 /// The bytes that a bandwidth test touches: well beyond the largest caches.
@@ -26,6 +26,14 @@ const RUN: usize = 64;
 /// An idle card takes a moment to raise its clocks, so timings repeat until two in a row agree this well.
 const AGREEMENT: f64 = 0.01;
 const MOST_ATTEMPTS: usize = 12;
+/// The matmuls that are timed have weights of these types. The first is bound by int8 products, the second by its
+/// instructions, and the third by f16 products.
+const MATMUL_TYPES: [DType; 3] = [DType::Q4_K, DType::Q8_0, DType::F16];
+const MATMUL_LEN: usize = 4096;
+/// So many tokens meet so many rows for each multiprocessor, which gives each all the tiles that it can work on
+/// at once.
+const MATMUL_TOKENS: usize = 256;
+const MATMUL_ROWS: usize = 128;
 
 impl Measurements {
     /// Measures the listed devices of `context`, the links and exchanges between its cards, and their links to
@@ -68,11 +76,86 @@ impl Measurements {
                 measured.set_exchange(context.info(a)?, context.info(b)?, exchange_times(context, [a, b])?);
             }
         }
-        measured
-            .check()
-            .map_err(|error| Error::Device { device: "the probe".into(), reason: error.to_string() })?;
-        Ok(measured)
+        measured.checked()
     }
+
+    /// Measures the [arithmetic](Self::arithmetic) of the listed cards of `context`, by timing the matmuls of a prompt.
+    ///
+    /// A card that has too little free memory for them is left out, with a warning.
+    pub fn probe_arithmetic(context: &Context) -> Result<Self> {
+        let mut measured = Self::default();
+        for id in context.devices() {
+            let device = &**context.device(id)?;
+            let info = device.info();
+            let Some(multiprocessors) = info.multiprocessors else { continue };
+            let rows = MATMUL_ROWS * multiprocessors as usize;
+            match MATMUL_TYPES
+                .iter()
+                .map(|&dtype| time_wave(id, device, dtype, rows))
+                .collect::<Result<Vec<_>>>()
+            {
+                Ok(timed) => measured.set_arithmetic(info, Arithmetic::shown_by(&timed)),
+                Err(error @ Error::OutOfMemory { .. }) => {
+                    tracing::warn!("the arithmetic of {} was not measured: {error}", info.id);
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        measured.checked()
+    }
+
+    fn checked(self) -> Result<Self> {
+        self.check()
+            .map_err(|error| Error::Device { device: "the probe".into(), reason: error.to_string() })?;
+        Ok(self)
+    }
+}
+
+/// What `rows` more rows of weights add to a matmul: the effort, and the seconds.
+fn time_wave(id: DeviceId, device: &dyn Device, dtype: DType, rows: usize) -> Result<(Effort, f64)> {
+    let (more, more_seconds) = time_matmul(id, device, dtype, 2 * rows)?;
+    let (less, less_seconds) = time_matmul(id, device, dtype, rows)?;
+    let added = Effort {
+        instructions: more.instructions - less.instructions,
+        int8_products: more.int8_products - less.int8_products,
+        f16_products: more.f16_products - less.f16_products,
+        own_bytes: None,
+    };
+    Ok((added, more_seconds - less_seconds))
+}
+
+/// The effort of a matmul's main kernel, and the seconds of the whole matmul. Its operands are zeros.
+fn time_matmul(id: DeviceId, device: &dyn Device, dtype: DType, rows: usize) -> Result<(Effort, f64)> {
+    let target = device.target();
+    let packed_bytes = target.packed_row_bytes(dtype, MATMUL_LEN);
+    let weights = matrix(0, dtype, [MATMUL_LEN, rows], packed_bytes);
+    let x = matrix(end(&weights), DType::F32, [MATMUL_LEN, MATMUL_TOKENS], None);
+    let out = matrix(end(&x), DType::F32, [rows, MATMUL_TOKENS], None);
+    let task = Task::new(Kernel::Op(Op::MulMat), vec![weights, x], vec![out]);
+    let workspace = target.workspace(&task);
+    let card = Card::with_bytes(id, device, end(&out) + workspace)?;
+    let seconds = card.time_tasks(&[&task], card.memory.span().part(end(&out), workspace)?, true)?;
+    Ok((target.efforts(&task, 0.0).pop().unwrap_or_default(), seconds))
+}
+
+/// A matrix at `offset` in a card's memory. With `packed_bytes`, its rows are in the card's layout and have that size.
+fn matrix(offset: usize, dtype: DType, [len, rows]: [usize; 2], packed_bytes: Option<usize>) -> Operand {
+    let row_bytes = packed_bytes.unwrap_or(len / dtype.block_len() * dtype.block_bytes());
+    let extent = rows * row_bytes;
+    Operand {
+        buffer: BufferId(0),
+        offset,
+        dtype,
+        shape: [len, rows, 1, 1],
+        strides: [dtype.block_bytes(), row_bytes, extent, extent],
+        packed: packed_bytes.is_some(),
+        extent,
+    }
+}
+
+/// Where the next operand can start.
+fn end(operand: &Operand) -> usize {
+    operand.bytes().end.next_multiple_of(ALIGNMENT)
 }
 
 fn exchange_times(context: &Context, cards: [DeviceId; 2]) -> Result<ExchangeTimes> {
@@ -123,7 +206,14 @@ impl<'a> Card<'a> {
     fn new(id: DeviceId, device: &'a dyn Device) -> Result<Self> {
         let free =
             device.free_bytes()?.map_or(usize::MAX, |free| usize::try_from(free).unwrap_or(usize::MAX));
-        let bytes = (free / 2).clamp(LEAST_BYTES, BANDWIDTH_BYTES) / LEAST_BYTES * LEAST_BYTES;
+        Self::with_bytes(
+            id,
+            device,
+            (free / 2).clamp(LEAST_BYTES, BANDWIDTH_BYTES) / LEAST_BYTES * LEAST_BYTES,
+        )
+    }
+
+    fn with_bytes(id: DeviceId, device: &'a dyn Device, bytes: usize) -> Result<Self> {
         let mut memory = device.allocate(bytes)?;
         memory.zero(0, bytes)?;
         Ok(Self { id, device, stream: device.stream()?, memory })
@@ -170,20 +260,15 @@ impl<'a> Card<'a> {
 
     /// The seconds that `count` kernels take which do next to nothing.
     fn time_kernels(&self, count: usize, capture: bool) -> Result<f64> {
-        let value = |offset| Operand {
-            buffer: BufferId(0),
-            offset,
-            dtype: DType::F32,
-            shape: [1; 4],
-            strides: [size_of::<f32>(); 4],
-            packed: false,
-            extent: size_of::<f32>(),
-        };
+        let value = |offset| matrix(offset, DType::F32, [1, 1], None);
         let kernel = Kernel::Op(Op::Scale { scale: 1.0, bias: 0.0 });
         let task = Task::new(kernel, vec![value(0)], vec![value(ALIGNMENT)]);
-        let span = self.memory.span();
+        self.time_tasks(&vec![&task; count], self.memory.span().part(0, 0)?, capture)
+    }
+
+    fn time_tasks(&self, tasks: &[&Task], workspace: Span, capture: bool) -> Result<f64> {
         let mut program =
-            self.stream.prepare(&vec![&task; count], &Buffers(vec![span]), span.part(0, 0)?, capture)?;
+            self.stream.prepare(tasks, &Buffers(vec![self.memory.span()]), workspace, capture)?;
         self.time(|| program.launch())
     }
 }

@@ -7,6 +7,7 @@
 use std::ops::Range;
 
 use super::Rig;
+use super::busy::Busy;
 use super::exchange::mailbox_seconds;
 use super::work::{Filled, Work};
 use crate::sched::{Action, Bytes, ExchangeTask, Home, Lane, Region};
@@ -19,9 +20,13 @@ const DIRECT_GAP: f64 = 2.0;
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Timing {
     pub seconds: f64,
+    /// The time from one run to the next, which is less where devices work on successive runs at once.
+    pub period: f64,
     pub kernels: usize,
     /// Calls that start a graph or a kernel on a card.
     pub launches: usize,
+    /// For a prompt: how long the busiest card's link carries copies, and for how much of that the card works too.
+    pub link_seconds: [f64; 2],
 }
 
 pub(super) fn replay(schedule: &Schedule, specs: &[TensorSpec], rig: &Rig, filled: Filled) -> Timing {
@@ -34,6 +39,7 @@ pub(super) fn replay(schedule: &Schedule, specs: &[TensorSpec], rig: &Rig, fille
         events: Vec::new(),
         memory_free: vec![0.0; rig.profiles.len()],
         link_free: vec![0.0; rig.profiles.len()],
+        busy: vec![Busy::default(); rig.profiles.len()],
         waiting: Vec::new(),
         timing: Timing::default(),
     };
@@ -50,7 +56,14 @@ pub(super) fn replay(schedule: &Schedule, specs: &[TensorSpec], rig: &Rig, fille
             Action::Wait(event) => replay.wait(step.lane, *event),
         }
     }
-    Timing { seconds: replay.lanes.iter().copied().fold(replay.host, f64::max), ..replay.timing }
+    if matches!(filled, Filled::Keys(_)) {
+        let busiest = replay.busy.iter().max_by(|a, b| a.working_seconds().total_cmp(&b.working_seconds()));
+        replay.timing.link_seconds = busiest.map(Busy::link_seconds).unwrap_or_default();
+    }
+    let seconds = replay.lanes.iter().copied().fold(replay.host, f64::max);
+    let longest_turn = || replay.busy.iter().map(Busy::turn_seconds).fold(replay.host, f64::max);
+    let period = if schedule.handovers.is_some() { longest_turn() } else { seconds };
+    Timing { seconds, period, ..replay.timing }
 }
 
 struct Replay<'a> {
@@ -65,6 +78,7 @@ struct Replay<'a> {
     /// By pool: when its memory, and the link into it, are next free.
     memory_free: Vec<f64>,
     link_free: Vec<f64>,
+    busy: Vec<Busy>,
     waiting: Vec<Waiting>,
     timing: Timing,
 }
@@ -98,8 +112,8 @@ impl Replay<'_> {
         for (index, step) in steps.clone().zip(&self.schedule.steps[steps.clone()]) {
             let Some(task) = step.task() else { continue };
             let is_exchange = step.exchange().is_some();
-            let kernels = rig.machine.target(lane.device()).kernels(task);
-            let seconds = if is_exchange { 0.0 } else { self.work.seconds(task, device) };
+            let (kernels, seconds) = self.work.kernels_and_seconds(task, device);
+            let seconds = if is_exchange { 0.0 } else { seconds };
             self.timing.kernels += kernels;
             if rig.is_host(device) {
                 self.host += gap + seconds;
@@ -134,8 +148,10 @@ impl Replay<'_> {
             let crossing: f64 = senders
                 .map(|(_, &post)| mailbox_seconds(rig, schedule.buffer(post).device.0, device, values))
                 .sum();
-            self.lanes[lane.0] =
-                start + rig.exchanges.latency_us * 1e-6 + crossing + self.work.seconds(task, device);
+            self.lanes[lane.0] = start
+                + rig.exchanges.latency_us * 1e-6
+                + crossing
+                + self.work.kernels_and_seconds(task, device).1;
             self.play(lane, steps.start + 1..steps.end, true);
             events.into_iter().for_each(|event| self.record(lane, event));
         }
@@ -149,8 +165,10 @@ impl Replay<'_> {
 
     /// After a gap, a lane has its card's memory to itself for a while.
     fn occupy(&mut self, lane: Lane, gap: f64, seconds: f64) {
-        let free = &mut self.memory_free[self.rig.pool(lane.device().0)];
+        let pool = self.rig.pool(lane.device().0);
+        let free = &mut self.memory_free[pool];
         *free = free.max(self.lanes[lane.0] + gap) + seconds;
+        self.busy[pool].working.push(*free - seconds..*free);
         self.lanes[lane.0] = *free;
     }
 
@@ -167,6 +185,7 @@ impl Replay<'_> {
         } else if rig.is_host(lane.device().0) {
             // The card makes the copy while the host waits.
             self.host += rig.profiles[from].speeds.launch_latency_us * 1e-6 + latency + crossing;
+            self.busy[rig.pool(from)].copying.push(self.host - crossing..self.host);
         } else if rig.pool(to) == rig.pool(from) {
             self.launch(lane);
             let gap = DIRECT_GAP * rig.profiles[to].speeds.kernel_latency_us * 1e-6;
@@ -175,6 +194,12 @@ impl Replay<'_> {
             self.launch(lane);
             let free = &mut self.link_free[rig.pool(to)];
             *free = free.max(self.lanes[lane.0] + latency) + crossing;
+            self.busy[rig.pool(lane.device().0)].copying.push(*free - crossing..*free);
+            if !rig.is_host(to) && !rig.is_host(from) {
+                for card in [to, from] {
+                    self.busy[rig.pool(card)].handing_over.push(*free - crossing - latency..*free);
+                }
+            }
             self.lanes[lane.0] = *free;
         }
     }

@@ -125,6 +125,12 @@ pub struct Prediction {
     pub decode_tps: f64,
     /// The speed of reading the first batch of a prompt.
     pub prefill_tps: f64,
+    /// The speed of such batches one after another. It is higher where cards work on successive batches at once.
+    pub pipelined_prefill_tps: f64,
+    /// For how many seconds of a batch the link carries copies, for the card that works longest.
+    pub prefill_link_seconds: f64,
+    /// The part of those in which that card works too.
+    pub prefill_link_hidden_seconds: f64,
     /// Kernels, on all devices.
     pub kernels: usize,
     /// Calls that start a graph or a kernel on a card.
@@ -137,11 +143,15 @@ impl Prediction {
     /// The figures of running each of `parts` in turn.
     fn in_turn(parts: &[Self]) -> Self {
         let speed = |of: fn(&Self) -> f64| parts.iter().map(|part| of(part).recip()).sum::<f64>().recip();
+        let time = |of: fn(&Self) -> f64| parts.iter().map(of).sum();
         let count = |of: fn(&Self) -> usize| parts.iter().map(of).sum();
         Self {
             roofline_tps: speed(|part| part.roofline_tps),
             decode_tps: speed(|part| part.decode_tps),
             prefill_tps: speed(|part| part.prefill_tps),
+            pipelined_prefill_tps: speed(|part| part.pipelined_prefill_tps),
+            prefill_link_seconds: time(|part| part.prefill_link_seconds),
+            prefill_link_hidden_seconds: time(|part| part.prefill_link_hidden_seconds),
             kernels: count(|part| part.kernels),
             launches: count(|part| part.launches),
             exchanges: count(|part| part.exchanges),
@@ -180,6 +190,8 @@ impl ModelPlan {
         let decode = &candidate.decode(problem)?[index];
         let prefill = candidate.prefill(problem)?[index].as_ref().zip(workload.prefill.as_ref());
         let decode_tps = decode.timing.seconds.recip();
+        let [prefill_link_seconds, prefill_link_hidden_seconds] =
+            prefill.map(|(pass, _)| pass.timing.link_seconds).unwrap_or_default();
         let is_converted =
             !problem.options.pins_types() && placed.options.slice_types.iter().any(Option::is_some);
         let reason = if is_converted { TypeReason::Fitted } else { TypeReason::Declared };
@@ -195,6 +207,10 @@ impl ModelPlan {
                 decode_tps,
                 prefill_tps: prefill
                     .map_or(decode_tps, |(pass, (_, tokens))| *tokens as f64 / pass.timing.seconds),
+                pipelined_prefill_tps: prefill
+                    .map_or(decode_tps, |(pass, (_, tokens))| *tokens as f64 / pass.timing.period),
+                prefill_link_seconds,
+                prefill_link_hidden_seconds,
                 kernels: decode.timing.kernels,
                 launches: decode.timing.launches,
                 exchanges: decode.counts.peer_copies + decode.counts.exchange_tasks,

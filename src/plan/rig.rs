@@ -2,8 +2,9 @@
 
 use std::fmt;
 
+use super::arithmetic::DataSheet;
 use super::exchange::{ASSUMED_LATENCY_US, ExchangeCosts};
-use super::{Link, Measurements, Speeds};
+use super::{Arithmetic, Link, Measurements, Speeds};
 use crate::sched::Machine;
 use crate::{Context, DeviceId, DeviceInfo, Result};
 
@@ -41,6 +42,8 @@ pub(super) struct Profile {
     pub info: DeviceInfo,
     pub speeds: Speeds,
     pub basis: Basis,
+    /// Only cards have it.
+    pub arithmetic: Option<Arithmetic>,
     /// The memory that is gone before anything is allocated: the context, and other programs.
     pub overhead_bytes: u64,
 }
@@ -68,7 +71,8 @@ impl Rig {
             let assumed = if machine.target(device).is_host() { ASSUMED_CPU } else { ASSUMED_CARD };
             let (speeds, basis) =
                 measured.speeds(&info).map_or((assumed, Basis::Assumed), |speeds| (speeds, Basis::Measured));
-            profiles.push(Profile { info, speeds, basis, overhead_bytes: 0 });
+            let arithmetic = measured.arithmetic(&info).or_else(|| DataSheet::default().sustained(&info));
+            profiles.push(Profile { info, speeds, basis, arithmetic, overhead_bytes: 0 });
         }
         let links_from = |from: &Profile| {
             let link = |to: &Profile| {

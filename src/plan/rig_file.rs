@@ -2,6 +2,7 @@
 
 use serde::Deserialize;
 
+use super::arithmetic::DataSheet;
 use super::exchange::{ASSUMED_LATENCY_US, ExchangeCosts};
 use super::measurements::{check_latency, from_toml};
 use super::rig::{ASSUMED_CPU, Profile};
@@ -35,6 +36,9 @@ struct Card {
     bandwidth_gbs: f64,
     multiprocessors: u32,
     context_mib: Option<u32>,
+    clock_mhz: Option<f64>,
+    int8_tops: Option<f64>,
+    f16_tflops: Option<f64>,
 }
 
 impl Rig {
@@ -55,8 +59,13 @@ impl Rig {
         check_latency("exchange_latency_us", exchange_latency_us)?;
         let cards = file.cards.iter().enumerate().map(|(ordinal, card)| card.profile(ordinal, &file));
         let cards = cards.collect::<Result<Vec<_>>>()?;
-        let host =
-            Profile { info: cpu::info(), speeds: ASSUMED_CPU, basis: Basis::Assumed, overhead_bytes: 0 };
+        let host = Profile {
+            info: cpu::info(),
+            speeds: ASSUMED_CPU,
+            basis: Basis::Assumed,
+            arithmetic: None,
+            overhead_bytes: 0,
+        };
 
         let mut profiles = select(cards, &host, list)?;
         let listed = profiles.len();
@@ -116,6 +125,9 @@ impl Card {
             kernel_latency_us: KERNEL_SHARE_OF_LAUNCH * file.launch_latency_us,
         };
         speeds.check()?;
+        let sheet =
+            DataSheet { clock_mhz: self.clock_mhz, int8_tops: self.int8_tops, f16_tflops: self.f16_tflops };
+        sheet.check()?;
         let info = DeviceInfo {
             id: format!("cuda:{ordinal}"),
             name: self.name.clone(),
@@ -125,6 +137,6 @@ impl Card {
             ..DeviceInfo::default()
         };
         let overhead_bytes = u64::from(self.context_mib.unwrap_or(DEFAULT_CONTEXT_MIB)) << 20;
-        Ok(Profile { info, speeds, basis: Basis::Given, overhead_bytes })
+        Ok(Profile { arithmetic: sheet.sustained(&info), info, speeds, basis: Basis::Given, overhead_bytes })
     }
 }

@@ -5,10 +5,10 @@ use std::collections::HashSet;
 use super::Rig;
 use crate::graph::Cost;
 use crate::sched::{Attention, Experts, Fused, HeadWrite, Home, Kernel, Operand, Task};
-use crate::{DType, DeviceInfo, Role, Schedule, TensorSpec};
+use crate::{DType, DeviceId, Role, Schedule, TensorSpec};
 
-/// Up to this many tokens, a card's matmul doesn't use its tensor cores.
-const SMALL_BATCH: usize = 8;
+/// The multiply-adds per second that a whole CPU is assumed to reach in a pass of several tokens.
+const CPU_PRODUCT_RATE: f64 = 2e11;
 /// The decode speed that counts is the average over a whole context.
 pub(super) const HALF_FULL: Filled = Filled::Fraction(0.5);
 
@@ -38,48 +38,56 @@ impl<'a> Work<'a> {
         Self { rig, filled, is_matrix }
     }
 
-    /// The seconds for which a task keeps its device busy.
-    pub fn seconds(&self, task: &Task, device: usize) -> f64 {
-        let info = &self.rig.profiles[device].info;
-        let (bytes, arithmetic) = match Experts::of(task) {
-            Some(experts) => experts_work(&experts, info),
-            None => (self.bytes(task), self.arithmetic_seconds(task, info)),
+    /// How many kernels a task takes, and the seconds for which they keep its device busy.
+    pub fn kernels_and_seconds(&self, task: &Task, device: usize) -> (usize, f64) {
+        let (profile, bandwidth) = (&self.rig.profiles[device], self.rig.bandwidth(device));
+        let keys = Attention::of(task).map_or(0.0, |attention| self.mean_keys(&attention));
+        let efforts = self.rig.machine.target(DeviceId(device)).efforts(task, keys);
+        let (bytes, products) = match Experts::of(task) {
+            Some(experts) => experts_work(&experts),
+            None => (self.bytes(task), self.products(task, keys)),
         };
-        arithmetic.max(bytes / self.rig.bandwidth(device))
+        let Some(rates) = profile.arithmetic else {
+            return (efforts.len(), f64::max(bytes / bandwidth, products / CPU_PRODUCT_RATE));
+        };
+        let (mut main, mut helpers) = (0.0, 0.0);
+        for effort in &efforts {
+            // The kernel latency is that of a whole small kernel, so it covers as much of any other's arithmetic.
+            let arithmetic = (rates.seconds(effort) - profile.speeds.kernel_latency_us * 1e-6).max(0.0);
+            match effort.own_bytes {
+                Some(bytes) => helpers += arithmetic.max(bytes / bandwidth),
+                None => main += arithmetic,
+            }
+        }
+        (efforts.len(), helpers + f64::max(main, bytes / bandwidth))
     }
 
-    fn arithmetic_seconds(&self, task: &Task, info: &DeviceInfo) -> f64 {
+    /// The multiply-adds of a task of several tokens, whose queries see a mean of `keys`.
+    fn products(&self, task: &Task, keys: f64) -> f64 {
         match cost(task) {
             Cost::Traffic | Cost::RowsRead | Cost::RowsWritten => 0.0,
-            Cost::Products => self.matmul_seconds(task, info),
+            Cost::Products => self.matmul_products(task),
             Cost::KeysSeen => {
-                let attention = Attention::of(task).filter(|attention| attention.sources.q.shape[1] > 1);
-                attention.map_or(0.0, |attention| {
-                    // Scores and values each take a product per key. A prompt's first queries see fewer keys than its
-                    // last: half as many on average, unless the window fills before the end.
-                    let [held, seen] = self.keys(&attention);
-                    let is_prompt = matches!(self.filled, Filled::Keys(_));
-                    let mean = if is_prompt { seen * (1.0 - 0.5 * seen / held.max(1.0)) } else { seen };
-                    2.0 * mean * elements(&attention.sources.q) / product_rate(info, DType::F16)
-                })
+                let queries = Attention::of(task).map(|attention| attention.sources.q);
+                // Scores and values each take a product per key.
+                queries.filter(|q| q.shape[1] > 1).map_or(0.0, |q| 2.0 * keys * elements(&q))
             }
             Cost::State { slot_axis, .. } if task.outputs[0].shape[slot_axis - 1] == 1 => 0.0,
             Cost::State { slot_axis, passes } => {
                 let (result, state) = (&task.outputs[0], &task.outputs[1]);
                 let tokens = (result.shape[slot_axis - 1] * result.shape[slot_axis]) as f64;
-                let slot = elements(state) / state.shape[slot_axis] as f64;
-                f64::from(passes) * slot * tokens / product_rate(info, DType::F32)
+                f64::from(passes) * elements(state) / state.shape[slot_axis] as f64 * tokens
             }
         }
     }
 
-    fn matmul_seconds(&self, task: &Task, info: &DeviceInfo) -> f64 {
+    fn matmul_products(&self, task: &Task) -> f64 {
         let matrices = || task.sources.iter().filter(|source| self.is_matrix[source.buffer.0]);
         let Some(first) = matrices().next() else { return 0.0 };
         let inputs = task.sources.iter().filter(|source| !self.is_matrix[source.buffer.0]);
         let tokens = inputs.filter(|source| source.shape[0] == first.shape[0]).map(Operand::rows).max();
         let Some(tokens) = tokens.filter(|&tokens| tokens > 1) else { return 0.0 };
-        matrices().map(|matrix| elements(matrix) * weight_seconds(info, matrix.dtype, tokens)).sum()
+        tokens as f64 * matrices().map(elements).sum::<f64>()
     }
 
     /// The bytes that a task reads and writes. Of a table or a cache it touches only some rows.
@@ -136,33 +144,25 @@ impl<'a> Work<'a> {
         let held = if form.ring.is_some() { keys } else { keys.min(rows as f64) };
         [held, held.min(form.most_keys(rows) as f64)]
     }
-}
 
-/// The time of one weight's products with `tokens` vectors.
-fn weight_seconds(info: &DeviceInfo, dtype: DType, tokens: usize) -> f64 {
-    match info.multiprocessors.filter(|_| tokens <= SMALL_BATCH) {
-        Some(multiprocessors) => instructions(dtype, tokens) / (ISSUE_RATE * f64::from(multiprocessors)),
-        None => tokens as f64 / product_rate(info, dtype),
+    /// A prompt's first queries see fewer keys than its last: half as many on average, unless the window fills before
+    /// the end.
+    fn mean_keys(&self, attention: &Attention) -> f64 {
+        let [held, seen] = self.keys(attention);
+        if matches!(self.filled, Filled::Keys(_)) { seen * (1.0 - 0.5 * seen / held.max(1.0)) } else { seen }
     }
 }
 
-/// The bytes of a task on experts, and the seconds of its arithmetic, if tokens choose at random.
-fn experts_work(experts: &Experts, info: &DeviceInfo) -> (f64, f64) {
-    let ([chosen, tokens, ..], held) = (experts.indices.shape, experts.bank.w.shape[2] as f64);
-    let (picks, all) = ((chosen * tokens) as f64, experts.all as f64);
-    // Where whole experts are dealt out, all wait for the device that got more of the picks than its share. For two
-    // devices that is 0.8 standard deviations more.
-    let share = held / all;
-    let own_picks = picks * share + 0.8 * (picks * share * (1.0 - share)).sqrt();
-    let distinct = all * (1.0 - (1.0 - chosen as f64 / all).max(0.0).powf(tokens as f64));
-    let read = (distinct * own_picks / picks).min(held) / held;
-    let vectors = (picks / distinct).round() as usize;
-
+/// The bytes of a task on experts, and its multiply-adds if it has several tokens.
+fn experts_work(experts: &Experts) -> (f64, f64) {
+    let (held, [picks, used]) = (experts.bank.w.shape[2] as f64, experts.expected_use());
     let banks = || [experts.bank].into_iter().chain(experts.up.map(|(up, _)| up)).map(|bank| bank.w);
     let vectors_bytes: f64 = [experts.x, experts.out].iter().chain(&experts.addends).map(bytes).sum();
-    let arithmetic = banks().map(|w| elements(&w) * weight_seconds(info, w.dtype, vectors.max(1)));
-    let arithmetic = if tokens > 1 { read * arithmetic.sum::<f64>() } else { 0.0 };
-    (read * banks().map(|w| bytes(&w)).sum::<f64>() + vectors_bytes, arithmetic)
+    let products = picks / held * banks().map(|w| elements(&w)).sum::<f64>();
+    (
+        used / held * banks().map(|w| bytes(&w)).sum::<f64>() + vectors_bytes,
+        if experts.indices.shape[1] > 1 { products } else { 0.0 },
+    )
 }
 
 fn cost(task: &Task) -> Cost {
@@ -186,43 +186,4 @@ fn bytes(operand: &Operand) -> f64 {
 /// The size of an operand's values in another type.
 fn bytes_as(operand: &Operand, dtype: DType) -> f64 {
     elements(operand) * dtype.bits_per_value() / 8.0
-}
-
-/// The instructions per second that a multiprocessor is assumed to keep up: half of what its 128 lanes issue at 1.7 GHz.
-const ISSUE_RATE: f64 = 0.5 * 128.0 * 1.7e9;
-
-/// The instructions that a card's decode kernels spend on a weight. Each line lies on or above the counts that
-/// `tools/kernel_report.py` gives for its types.
-fn instructions(dtype: DType, tokens: usize) -> f64 {
-    let (first, added) = match dtype {
-        DType::IQ4_NL | DType::IQ4_XS | DType::MXFP4 => (3.1, 0.45),
-        DType::IQ3_XXS | DType::IQ3_S => (3.7, 0.45),
-        DType::IQ2_XXS | DType::IQ2_XS | DType::IQ2_S => (2.5, 0.5),
-        DType::Q2_K | DType::Q3_K => (1.95, 0.6),
-        _ if dtype.is_fp8() => (7.4, 1.3),
-        _ if dtype.is_float() => (2.8, 1.4),
-        _ => (1.75, 0.45),
-    };
-    first + added * (tokens - 1) as f64
-}
-
-/// The multiply-adds per second that a large matmul is assumed to reach with weights of this type.
-///
-/// A card's figure is about 30% of the peak of the units that the kernels use, at 1.7 GHz.
-fn product_rate(info: &DeviceInfo, dtype: DType) -> f64 {
-    const CPU: f64 = 2e11;
-    let Some((capability, multiprocessors)) = info.compute_capability.zip(info.multiprocessors) else {
-        return CPU;
-    };
-    let int8 = match capability {
-        (..8, _) => 1.5e11,
-        (8, 0) | (9..12, _) => 1e12,
-        _ => 5e11,
-    };
-    let relative = match dtype {
-        DType::F32 => 0.125,
-        _ if dtype.is_float() || dtype.is_fp8() => 0.5,
-        _ => 1.0,
-    };
-    relative * int8 * f64::from(multiprocessors)
 }

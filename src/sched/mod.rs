@@ -35,7 +35,7 @@ pub use place::{DeviceLoad, PlaceOptions, Placement, SplitMode, place};
 pub(crate) use relay::Handover;
 pub(crate) use schedule::{Action, Buffer, Bytes, Home, IndexLimit, Lane, Port, Region, Step};
 pub use schedule::{Schedule, ScheduleCounts};
-pub(crate) use task::{BufferId, Fused, Kernel, Operand, Target, Task};
+pub(crate) use task::{BufferId, Effort, Fused, Kernel, Operand, Target, Task};
 
 use crate::{Graph, Result, TensorSpec};
 

@@ -141,6 +141,20 @@ impl Task {
     }
 }
 
+/// The arithmetic of one kernel on a card, as if every multiprocessor had as much as the busiest.
+///
+/// It is nothing for a kernel that is taken to be bound by its bytes, as all are that serve a single token.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Effort {
+    /// Those of whole warps.
+    pub instructions: f64,
+    /// Multiply-adds on tensor cores.
+    pub int8_products: f64,
+    pub f16_products: f64,
+    /// If the kernel only prepares or finishes another's work, the bytes that it reads and writes.
+    pub own_bytes: Option<f64>,
+}
+
 /// What a kind of device can do. It needs no hardware, so schedules can be made for absent cards.
 pub(crate) trait Target: Send + Sync {
     /// Whether it can run this task. An op that it can't falls back to the CPU.
@@ -158,9 +172,9 @@ pub(crate) trait Target: Send + Sync {
         0
     }
 
-    /// How many kernels the task takes.
-    fn kernels(&self, _task: &Task) -> usize {
-        1
+    /// The kernels that the task takes. If it is attention, its queries see a mean of `keys` keys.
+    fn efforts(&self, _task: &Task, _keys: f64) -> Vec<Effort> {
+        vec![Effort::default()]
     }
 
     /// The size of a weight's row of `row_len` values in the device's own layout, or `None` to keep

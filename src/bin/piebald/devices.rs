@@ -3,7 +3,7 @@
 use indicatif::HumanBytes;
 use piebald::{
     Context, DeviceInfo, Result,
-    plan::{ExchangeTimes, Link, Measurements, Speeds},
+    plan::{Arithmetic, ExchangeTimes, Link, Measurements, Speeds},
 };
 use serde_json::{Value, json};
 
@@ -11,9 +11,12 @@ use crate::{console, profiles, values};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Measure each device's bandwidth and each link's latency and rate and each exchange's time, and keep them for plans
+    /// Measure each device's bandwidth and arithmetic, each link and each exchange, and keep them for plans
     #[arg(long)]
     probe: bool,
+    /// Leave out the cards' arithmetic, as a plan's own probe does
+    #[arg(long, requires = "probe")]
+    quick: bool,
     /// Measure only these
     #[arg(long, value_name = "LIST", requires = "probe")]
     devices: Option<String>,
@@ -40,8 +43,7 @@ impl Args {
         if self.toml {
             console::print(&measured)?;
         } else if self.json {
-            let listed: Vec<_> =
-                devices.iter().map(|device| as_json(device, measured.speeds(device))).collect();
+            let listed: Vec<_> = devices.iter().map(|device| as_json(device, &measured)).collect();
             let links = links.map(|(from, to, link)| json!({"from": from, "to": to, "gbs": link.gbs, "latency_us": link.latency_us}));
             let exchanges = exchanges
                 .map(|(cards, times)| json!({"cards": cards, "kernel_us": times.kernel_us, "copy_us": times.copy_us}));
@@ -55,6 +57,14 @@ impl Args {
             devices
                 .iter()
                 .try_for_each(|device| console::print_line(as_line(device, measured.speeds(device))))?;
+            for (id, rates) in devices.iter().filter_map(|card| Some((&card.id, measured.arithmetic(card)?)))
+            {
+                let Arithmetic { giga_instructions, int8_tops, f16_tflops, .. } = rates;
+                console::print_line(format_args!(
+                    "{id:<7} keeps up {int8_tops:.1} int8 TOPS, {f16_tflops:.1} f16 TFLOPS and \
+                     {giga_instructions:.0} billion warp instructions a second"
+                ))?;
+            }
             for (from, to, Link { gbs, latency_us, .. }) in links {
                 console::print_line(format_args!(
                     "{from:<7} to {to:<7} {gbs:>6.1} GB/s {latency_us:>6.1} µs"
@@ -74,7 +84,10 @@ impl Args {
 
     fn measure(&self, all: &[DeviceInfo]) -> Result<Measurements> {
         let every = all.iter().map(|device| device.id.as_str()).collect::<Vec<_>>().join(",");
-        profiles::probe(&Context::open(&values::device_list(self.devices.as_deref().or(Some(&every))))?)
+        profiles::probe(
+            &Context::open(&values::device_list(self.devices.as_deref().or(Some(&every))))?,
+            self.quick,
+        )
     }
 }
 
@@ -82,7 +95,7 @@ fn compute_capability(device: &DeviceInfo) -> Option<String> {
     device.compute_capability.map(|(major, minor)| format!("{major}.{minor}"))
 }
 
-fn as_json(device: &DeviceInfo, speeds: Option<Speeds>) -> Value {
+fn as_json(device: &DeviceInfo, measured: &Measurements) -> Value {
     let mut object = json!({
         "id": device.id,
         "name": device.name,
@@ -92,9 +105,12 @@ fn as_json(device: &DeviceInfo, speeds: Option<Speeds>) -> Value {
         "bus_id": device.bus_id,
         "uuid": device.uuid,
     });
-    if let Some(speeds) = speeds {
+    if let Some(speeds) = measured.speeds(device) {
         object["bandwidth_gbs"] = speeds.bandwidth_gbs.into();
         object["launch_latency_us"] = speeds.launch_latency_us.into();
+    }
+    if let Some(rates) = measured.arithmetic(device) {
+        object["arithmetic"] = json!(rates);
     }
     object
 }

@@ -24,9 +24,12 @@ pub fn load() -> Measurements {
     })
 }
 
-/// Measures the listed devices, and adds them to the cache.
-pub fn probe(context: &Context) -> Result<Measurements> {
-    let fresh = Measurements::probe(context)?;
+/// Measures the listed devices, and adds them to the cache. A quick probe leaves out the cards' arithmetic.
+pub fn probe(context: &Context, is_quick: bool) -> Result<Measurements> {
+    let mut fresh = Measurements::probe(context)?;
+    if !is_quick {
+        fresh.merge(Measurements::probe_arithmetic(context)?);
+    }
     let mut all = load();
     all.merge(fresh);
     let saved = path().map_or(Ok(()), |path| {
@@ -56,7 +59,7 @@ pub fn covering(devices: &[DeviceInfo]) -> Measurements {
 
 fn probe_apart(list: &str) -> Result<Measurements, String> {
     let mut command = Command::new(env::current_exe().map_err(|error| error.to_string())?);
-    command.args(["devices", "--probe", "--toml", "--devices", list]).stdin(Stdio::null());
+    command.args(["devices", "--probe", "--quick", "--toml", "--devices", list]).stdin(Stdio::null());
     let output = command.output().map_err(|error| error.to_string())?;
     let messages = String::from_utf8_lossy(&output.stderr);
     if !output.status.success() {

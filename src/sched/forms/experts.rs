@@ -45,6 +45,19 @@ pub(crate) struct ExpertsForm {
 }
 
 impl Experts {
+    /// If tokens choose at random: the choices that fall to this device, and how many of its experts they use.
+    ///
+    /// Where whole experts are dealt out, all wait for the device that got more than its share. For two devices that is
+    /// 0.8 standard deviations more, which is included.
+    pub fn expected_use(&self) -> [f64; 2] {
+        let ([chosen, tokens, ..], held) = (self.indices.shape, self.bank.w.shape[2] as f64);
+        let (picks, all) = ((chosen * tokens) as f64, self.all as f64);
+        let share = held / all;
+        let own_picks = picks * share + 0.8 * (picks * share * (1.0 - share)).sqrt();
+        let distinct = all * (1.0 - (1.0 - chosen as f64 / all).max(0.0).powf(tokens as f64));
+        [own_picks, (distinct * own_picks / picks).min(held)]
+    }
+
     pub fn of(task: &Task) -> Option<Self> {
         let ExpertsForm { op, glu } = match task.kernel {
             Kernel::Op(Op::MulMatId(op)) => ExpertsForm { op, glu: None },

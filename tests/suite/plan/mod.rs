@@ -1,5 +1,6 @@
 //! The planner, importance and evaluation.
 
+mod arithmetic;
 mod choices;
 mod command;
 mod evaluation;
@@ -14,6 +15,7 @@ use piebald::{
     model::{Cache, Model, Output, SessionOptions},
     plan::{Plan, PlanOptions, Rig, Workload, plan},
 };
+use serde_json::Value;
 
 use crate::support::{header::Header, scratch};
 
@@ -82,6 +84,10 @@ fn planned(workload: &Workload, rig: &Rig, change: impl FnOnce(&mut PlanOptions)
         assert!(card.total_bytes + card.reserve_bytes <= card.memory_bytes, "{plan}");
     }
     plan
+}
+
+fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap_or_else(|| panic!("{value} is no number"))
 }
 
 /// How many random cases to try. `PIEBALD_TEST_SEEDS` asks for more.

@@ -3,7 +3,6 @@
 use std::fs;
 
 use piebald::DType;
-use serde_json::Value;
 
 use super::*;
 use crate::support::{
@@ -14,10 +13,6 @@ use crate::support::{
 
 const CONTEXT: usize = 8;
 const BATCH: usize = 2;
-
-fn number(value: &Value) -> f64 {
-    value.as_f64().unwrap_or_else(|| panic!("{value} is no number"))
-}
 
 /// A model, a rig's text, and the flags that pin something.
 fn random_case(seed: u64) -> (Tiny, String, String) {
@@ -126,7 +121,7 @@ fn the_probe_finds_the_rigs_figures_and_is_cached() {
     on_two_cards("run -p a -n 0 --split-mode row --tensor-split 1,1").model(&model).succeeds();
     assert!(!cache.exists(), "neither plan depends on speeds");
 
-    let report = on_two_cards("devices --probe --json --devices cuda:0,cuda:1").succeeds().json();
+    let report = on_two_cards("devices --probe --quick --json --devices cuda:0,cuda:1").succeeds().json();
     let link = report["links"]
         .as_array()
         .unwrap()

@@ -5,6 +5,7 @@
 
 mod attention;
 mod copy;
+mod effort;
 mod exchange;
 mod matmul;
 mod recurrent;
@@ -20,8 +21,8 @@ use crate::backend::Buffers;
 use crate::buffer::{ALIGNMENT, Space, Span};
 use crate::graph::Op;
 use crate::sched::{
-    Attention, DeltaNet, ExchangeTask, Experts, Fused, HeadWrite, Kernel, Operand, Products, RoundedSum,
-    Router, Target, Task,
+    Attention, DeltaNet, Effort, ExchangeTask, Experts, Fused, HeadWrite, Kernel, Operand, Products,
+    RoundedSum, Router, Target, Task,
 };
 use crate::{DType, DeviceInfo, Error, Result};
 
@@ -123,8 +124,9 @@ impl Target for Card {
         COUNTER_BYTES
     }
 
-    fn kernels(&self, task: &Task) -> usize {
-        self.rehearse(task).map_or(0, |plan| plan.launches.len())
+    fn efforts(&self, task: &Task, keys: f64) -> Vec<Effort> {
+        let launches = self.rehearse(task).map(|plan| plan.launches).unwrap_or_default();
+        launches.iter().map(|launch| self.effort(launch, task, keys).unwrap_or_default()).collect()
     }
 
     fn packed_row_bytes(&self, dtype: DType, row_len: usize) -> Option<usize> {
