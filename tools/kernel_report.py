@@ -287,17 +287,13 @@ def main() -> None:
         parser.error("the oldest target is 75")
 
     jobs = [
-        (family, families[family], target)
+        (family, families[family], target, options.kernels)
         for family in options.families or families
         for target in options.targets
         if target >= min(families[family])
     ]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        kernels = [
-            kernel
-            for found in pool.map(lambda job: assemble(*job, options.kernels), jobs)
-            for kernel in found
-        ]
+        kernels = [kernel for found in pool.map(lambda job: assemble(*job), jobs) for kernel in found]
     print_tables(kernels)
     if options.check and (faults := [fault for kernel in kernels for fault in kernel.faults()]):
         sys.exit("\n".join(faults))

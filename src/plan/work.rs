@@ -156,7 +156,7 @@ impl<'a> Work<'a> {
 /// The bytes of a task on experts, and its multiply-adds if it has several tokens.
 fn experts_work(experts: &Experts) -> (f64, f64) {
     let (held, [picks, used]) = (experts.bank.w.shape[2] as f64, experts.expected_use());
-    let banks = || [experts.bank].into_iter().chain(experts.up.map(|(up, _)| up)).map(|bank| bank.w);
+    let banks = || experts.banks().map(|bank| bank.w);
     let vectors_bytes: f64 = [experts.x, experts.out].iter().chain(&experts.addends).map(bytes).sum();
     let products = picks / held * banks().map(|w| elements(&w)).sum::<f64>();
     (

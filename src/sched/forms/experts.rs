@@ -45,6 +45,11 @@ pub(crate) struct ExpertsForm {
 }
 
 impl Experts {
+    /// The matrices that it multiplies by, and then any up matrices.
+    pub fn banks(&self) -> impl Iterator<Item = &Bank> {
+        [&self.bank].into_iter().chain(self.up.as_ref().map(|(up, _)| up))
+    }
+
     /// If tokens choose at random: the choices that fall to this device, and how many of its experts they use.
     ///
     /// Where whole experts are dealt out, all wait for the device that got more than its share. For two devices that is

@@ -161,7 +161,6 @@ pub(super) fn matvec(launch: &Launch, task: &Task) -> Option<Effort> {
 /// Each choice of an expert is a product with one vector.
 pub(super) fn experts_matvec(experts: &Experts) -> Option<Effort> {
     let ([len, rows, ..], [choices, _]) = (experts.bank.w.shape, experts.expected_use());
-    let banks = [experts.bank].into_iter().chain(experts.up.map(|(up, _)| up));
-    let per_weight: f64 = banks.map(|bank| weight_instructions(bank.w.dtype, 1)).sum();
+    let per_weight: f64 = experts.banks().map(|bank| weight_instructions(bank.w.dtype, 1)).sum();
     (experts.indices.shape[1] > 1).then(|| instructions(choices * len as f64 * rows as f64 * per_weight))
 }

@@ -22,12 +22,8 @@ pub(super) struct Mixture<'a> {
 }
 
 impl Mixture<'_> {
-    fn banks(&self) -> impl Iterator<Item = &Bank> {
-        [&self.experts.bank].into_iter().chain(self.experts.up.as_ref().map(|(up, _)| up))
-    }
-
     fn matrices(&self) -> impl Iterator<Item = &Operand> {
-        self.banks().map(|bank| &bank.w)
+        self.experts.banks().map(|bank| &bank.w)
     }
 
     /// The shared memory that a vector takes in the decode kernel, as int8 and as f32. `None` if that kernel can't read
@@ -137,7 +133,7 @@ impl Plan<'_> {
             float_bytes: float_bytes as u32,
             ..Default::default()
         };
-        for (slot, bank) in params.banks.iter_mut().zip(mixture.banks()) {
+        for (slot, bank) in params.banks.iter_mut().zip(experts.banks()) {
             (slot.weights, slot.bias) = (self.rows(&bank.w), self.held_bias(bank, experts.first));
             slot.type_ = type_code(bank.w.dtype);
         }
