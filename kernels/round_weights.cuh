@@ -29,6 +29,12 @@ struct Greater {
     }
 };
 
+// The scale of the bytes, over the greatest scale of a format without offsets. Its lowest code becomes -127.
+template <class Format> constexpr float BYTE_STEP = (Format::ZERO - Format::LOWEST) / 127.0f;
+// Models are trained in mxfp4, so it has no error to hide behind. Its scales are powers of two, and this leaves every
+// group exact whose scale is at least an eighth of the greatest.
+template <> constexpr float BYTE_STEP<MXFP4> = 1.0f / 8;
+
 // The scale that a run of weights is rounded to, and how round_half takes each 16 of them there.
 template <uint32_t GROUPS> struct Fit {
     float scale;
@@ -48,7 +54,7 @@ template <uint32_t GROUPS> struct Fit {
         return 256 * inverse;
     }
 
-    // The greatest value that the codes could have becomes 127, which leaves room for the error of a slope.
+    // The greatest value that the codes could have becomes 127 at most, which leaves room for the error of a slope.
     template <class Format, uint32_t LANES> INLINE void fill_bytes(const Group* groups) {
         float peak = 0.0f;
 #pragma unroll
@@ -57,9 +63,7 @@ template <uint32_t GROUPS> struct Fit {
             peak = Greater()(peak, fabsf(Format::HAS_OFFSET ? offset : factor));
             if (Format::HAS_OFFSET) peak = Greater()(peak, fabsf(fmaf(factor, Format::HIGHEST, offset)));
         }
-        // Without an offset, the lowest code is the furthest from zero.
-        constexpr float FURTHEST = Format::HAS_OFFSET ? 1 : Format::ZERO - Format::LOWEST;
-        const float inverse = set_scale<LANES>(peak * (FURTHEST / 127), 1.0f);
+        const float inverse = set_scale<LANES>(peak * (Format::HAS_OFFSET ? 1.0f / 127 : BYTE_STEP<Format>), 1.0f);
 #pragma unroll
         for (uint32_t i = 0; i < 2 * GROUPS; ++i) {
             slopes[i] = __float2int_rn(groups[i / 2].scale[i % 2] * inverse);

@@ -66,7 +66,9 @@ fn added_error(context: &Context, dtype: DType, tokens: usize) -> f64 {
 fn the_fast_kernels_add_little_to_the_error_of_the_weights() {
     let body = OnRig::new(|device| {
         let context = Context::open(device).unwrap();
-        for (dtype, limit) in [(DType::Q4_K, 0.02), (DType::Q5_K, 0.06), (DType::Q6_K, 0.10)] {
+        for (dtype, limit) in
+            [(DType::MXFP4, 0.006), (DType::Q4_K, 0.02), (DType::Q5_K, 0.06), (DType::Q6_K, 0.10)]
+        {
             for tokens in [64, 130] {
                 let added = added_error(&context, dtype, tokens);
                 assert!(added > 0.0 && added < limit, "{tokens} vectors times {dtype}: {added}");
