@@ -103,11 +103,11 @@ def main() -> int:
     # Unwinding stops the running stage's processes and removes the models.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        if arguments.pack:
-            bundle.pack(arguments.pack, arguments.piebald, arguments.sanitizer)
-            return 0
-        program = bundle.program(arguments.piebald)
         with tempfile.TemporaryDirectory(prefix="gpu-check-") as folder:
+            program = bundle.program(arguments.piebald, Path(folder))
+            if arguments.pack:
+                bundle.pack(arguments.pack, program, arguments.sanitizer)
+                return 0
             return 0 if check(arguments, program, Path(folder)) else 1
     except StageError as error:
         print(f"{error.log}gpu-check: error: {error}", file=sys.stderr)

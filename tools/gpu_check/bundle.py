@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from .run import StageError
@@ -17,6 +17,8 @@ HERE = Path(__file__).resolve().parent.parent
 MAX_BYTES = 48 << 20
 # Only a bundle has this file.
 VERSION = "gpu-check.version"
+# The kernels make the program too large to carry as it is.
+PROGRAM = "piebald.zip"
 SANITIZER = "compute-sanitizer.zip"
 
 
@@ -37,12 +39,27 @@ def succeeds(*command: str | Path) -> bool:
     return subprocess.run(command, stdout=sys.stderr, check=False).returncode == 0
 
 
-def program(given: Path | None) -> Path:
+def zip_up(archive: Path, files: Iterable[Path]) -> None:
+    with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as writer:
+        for file in files:
+            writer.write(file, file.name)
+
+
+def unzip(archive: Path, scratch: Path) -> Path:
+    """Gives the program that the archive is named for."""
+    folder = scratch / archive.stem
+    shutil.unpack_archive(archive, folder)
+    for file in folder.iterdir():
+        file.chmod(0o755)
+    return folder / archive.stem
+
+
+def program(given: Path | None, scratch: Path) -> Path:
     """The piebald to check. In a checkout it is built first."""
     if given is not None:
         return given.resolve(strict=True)
     if is_bundle(HERE):
-        return HERE / "piebald"
+        return unzip(HERE / PROGRAM, scratch)
     if not shutil.which("cargo"):
         raise StageError("cargo was not found; pass --piebald, or bring a bundle that --pack made")
     # tools/run builds as a user's first run does, with the CUDA compiler that it gets if there is none.
@@ -61,11 +78,7 @@ def sanitizers(scratch: Path) -> Iterator[Path]:
     if installed_sanitizer().is_file():
         yield installed_sanitizer()
     if (HERE / SANITIZER).is_file():
-        folder = scratch / "compute-sanitizer"
-        shutil.unpack_archive(HERE / SANITIZER, folder)
-        for file in folder.iterdir():
-            file.chmod(0o755)
-        yield folder / "compute-sanitizer"
+        yield unzip(HERE / SANITIZER, scratch)
 
 
 def size(folder: Path) -> int:
@@ -83,19 +96,16 @@ def add_sanitizer(folder: Path, given: str | None) -> str:
         raise StageError(
             f"{source} has no libraries beside it; name the one in compute-sanitizer/, not in bin/"
         )
-    with zipfile.ZipFile(folder / SANITIZER, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
-        for file in filter(Path.is_file, source.parent.iterdir()):
-            archive.write(file, file.name)
+    zip_up(folder / SANITIZER, filter(Path.is_file, source.parent.iterdir()))
     if size(folder) < MAX_BYTES:
         return "compute-sanitizer"
     (folder / SANITIZER).unlink()
     return "no compute-sanitizer, which would not fit"
 
 
-def pack(folder: Path, piebald: Path | None, sanitizer: str | None) -> None:
+def pack(folder: Path, built: Path, sanitizer: str | None) -> None:
     if folder.exists() and not is_bundle(folder) and any(folder.iterdir()):
         raise StageError(f"{folder} holds other files; name a new folder, an empty one, or an earlier bundle")
-    built = program(piebald)
     if b".visible .entry " not in built.read_bytes():
         raise StageError(f"{built} has no CUDA kernels; run `tools/setup cuda` and build again")
     with tempfile.TemporaryDirectory() as temporary:
@@ -105,6 +115,8 @@ def pack(folder: Path, piebald: Path | None, sanitizer: str | None) -> None:
         shutil.copy(built, draft / "piebald")
         if shutil.which("strip"):
             succeeds("strip", draft / "piebald")
+        zip_up(draft / PROGRAM, [draft / "piebald"])
+        (draft / "piebald").unlink()
         (draft / VERSION).write_text(version() + "\n")
         contents = add_sanitizer(draft, sanitizer)
         total = size(draft)
@@ -112,7 +124,8 @@ def pack(folder: Path, piebald: Path | None, sanitizer: str | None) -> None:
             raise StageError(
                 f"the bundle would take {total >> 20} MiB; name fewer cards in PIEBALD_CUDA_ARCHS"
             )
-        (folder / SANITIZER).unlink(missing_ok=True)
+        for stale in (SANITIZER, "piebald"):
+            (folder / stale).unlink(missing_ok=True)
         folder.mkdir(parents=True, exist_ok=True)
         mode = folder.stat().st_mode
         shutil.copytree(draft, folder, dirs_exist_ok=True)
