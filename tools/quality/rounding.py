@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measures what the cards' shortcuts for a prompt add to the KL divergence from the unconverted model.
 
-It prints the table of docs/quality.md. Without two cards, run it under `tools/sim 5060ti-3060`, which rounds as
+It gives the figures of docs/quality.md. Without two cards, run it under `tools/sim 5060ti-3060`, which rounds as
 they do. Each chunk of the two texts beside this file starts from an empty context.
 """
 
