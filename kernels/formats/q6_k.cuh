@@ -53,8 +53,7 @@ struct Q6_K : SuperBlockDefaults {
     }
 
     static INLINE Group with_scales(uint32_t scales, int first, uint32_t factor) {
-        return whole_scaled_group(from_f16(factor) * 0.25f, static_cast<int8_t>(scales >> 8 * first),
-                                  static_cast<int8_t>(scales >> 8 * (first + 1)));
+        return whole_scaled_group(from_f16(factor) * 0.25f, signed_byte(scales, first), signed_byte(scales, first + 1));
     }
 };
 static_assert(Q6_K::BLOCK_BYTES == 210);
