@@ -6,6 +6,8 @@
 mod cache;
 #[path = "build/nvcc.rs"]
 mod nvcc;
+#[path = "build/release.rs"]
+mod release;
 
 use std::{
     env, fs,

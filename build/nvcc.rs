@@ -7,6 +7,8 @@ use std::{
     process::Command,
 };
 
+use crate::release;
+
 const OLDEST_CAPABILITY: u32 = 75;
 
 pub struct Nvcc {
@@ -16,26 +18,28 @@ pub struct Nvcc {
 }
 
 impl Nvcc {
-    /// The compiler, or the reason for building without one. Fails if the one chosen doesn't work.
+    /// The compiler, or the reason for building without one. Fails if the one chosen doesn't work, or all are too old.
     pub fn find(out: &Path) -> Result<Result<Self, String>, String> {
-        let path = match watched_variable("PIEBALD_NVCC") {
+        let compilers = match watched_variable("PIEBALD_NVCC") {
             Some(value) if value == "none" => {
                 return Ok(Err("PIEBALD_NVCC was `none`; unset it and build again".to_owned()));
             }
-            Some(value) => PathBuf::from(value),
+            Some(value) => vec![PathBuf::from(value)],
             None => {
                 let candidates = candidates();
-                let Some(path) = candidates.iter().find(|path| path.is_file()) else {
+                let found: Vec<_> = candidates.iter().filter(|path| path.is_file()).cloned().collect();
+                if found.is_empty() {
                     rerun_when_one_appears(&candidates, out);
                     let reason = "nvcc was not found; run `tools/setup cuda`, or install the CUDA toolkit or name \
                                   its nvcc in PIEBALD_NVCC, and build again";
                     println!("cargo::warning=building for the CPU alone: {reason}");
                     return Ok(Err(reason.to_owned()));
-                };
-                path.clone()
+                }
+                found
             }
         };
-        let mut identity = output(Command::new(&path).arg("--version"))?;
+        let (path, mut identity) =
+            release::first_usable(&compilers, |path| output(Command::new(path).arg("--version")))?;
         if path.is_file() {
             println!("cargo::rerun-if-changed={}", path.display());
         }
@@ -59,12 +63,8 @@ impl Nvcc {
 
     /// The major and minor version of CUDA.
     pub fn release(&self) -> Result<(i32, i32), String> {
-        let parse = || {
-            let (major, minor) =
-                self.identity.split_once("release ")?.1.split_once(',')?.0.split_once('.')?;
-            Some((major.parse().ok()?, minor.parse().ok()?))
-        };
-        parse().ok_or_else(|| format!("{} gives no release: {}", self.path.display(), self.identity))
+        release::parse(&self.identity)
+            .ok_or_else(|| format!("{} gives no release: {}", self.path.display(), self.identity))
     }
 
     pub fn compile(&self, flags: &[String], source: &Path, target: &Path) -> Result<(), String> {

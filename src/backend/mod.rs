@@ -33,6 +33,19 @@ pub struct DeviceInfo {
     pub bus_id: Option<String>,
 }
 
+impl DeviceInfo {
+    /// Whether an item of a device list means this device: `cuda:1`, llama.cpp's `CUDA1`, a UUID or a bus id.
+    pub(crate) fn is_named(&self, name: &str) -> bool {
+        let is = |known: &str| known.eq_ignore_ascii_case(name);
+        // `nvidia-smi` prints a bus id's domain with eight digits, the driver with four, and `lspci` not at all.
+        let bus = |id: &str| id.trim_start_matches(['0', ':']).to_ascii_lowercase();
+        is(&self.id)
+            || is(&self.id.replace(':', ""))
+            || self.uuid.as_deref().is_some_and(is)
+            || self.bus_id.as_deref().is_some_and(|id| bus(id) == bus(name))
+    }
+}
+
 /// An open device.
 pub(crate) trait Device: Send + Sync {
     fn info(&self) -> &DeviceInfo;

@@ -44,7 +44,8 @@ struct Card {
 impl Rig {
     /// Reads the text of a rig file. Its cards are `cuda:0`, `cuda:1` and so on, beside this machine's CPU.
     ///
-    /// `list` picks among them as in [`Context::open`](crate::Context::open); `auto` means every card.
+    /// `list` picks among them as in [`Context::open`](crate::Context::open); `auto` means every card that is
+    /// new enough.
     pub fn parse(text: &str, list: &str) -> Result<Self> {
         let file: File = from_toml(text)?;
         if !(1..=MAX_DEVICES).contains(&file.cards.len()) {
@@ -89,14 +90,14 @@ impl Rig {
 
 fn select(cards: Vec<Profile>, host: &Profile, list: &str) -> Result<Vec<Profile>> {
     if list.trim().eq_ignore_ascii_case("auto") {
-        return Ok(cards);
+        return cuda::usable(cards.into_iter().map(Ok), |card| &card.info);
     }
     if list.split(',').count() > MAX_DEVICES {
         return Err(Error::Invalid(format!("more than {MAX_DEVICES} devices are listed")));
     }
     let known = || cards.iter().chain([host]);
     let find = |name: &str| {
-        known().find(|profile| profile.info.id.eq_ignore_ascii_case(name.trim())).cloned().ok_or_else(|| {
+        known().find(|profile| profile.info.is_named(name.trim())).cloned().ok_or_else(|| {
             let ids: Vec<_> = known().map(|profile| profile.info.id.as_str()).collect();
             Error::Invalid(format!("there is no device {name:?}; the devices are {}", ids.join(", ")))
         })

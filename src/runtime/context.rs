@@ -40,8 +40,9 @@ pub(super) struct Shared {
 impl Context {
     /// Opens a comma-separated list of devices, which become `DeviceId(0)`, `DeviceId(1)` and so on.
     ///
-    /// A device is `cuda:N`, a card's UUID or bus id, `cpu`, or `ref` for the slow reference. One may be
-    /// listed twice. The list `auto` means every card, or the CPU if there is none.
+    /// A device is `cuda:N` or `CUDAN`, a card's UUID or bus id, `cpu`, or `ref` for the slow reference. One may be
+    /// listed twice. The list `auto` means the cards of [`cuda_devices`](crate::cuda_devices). If there is none it
+    /// means the CPU, and the reason is logged.
     pub fn open(list: &str) -> Result<Self> {
         Self::open_with(list, &ContextOptions::default())
     }

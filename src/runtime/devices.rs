@@ -6,11 +6,12 @@ use super::ContextOptions;
 use crate::backend::{Device, cpu, cuda, reference};
 use crate::{DeviceInfo, Error, Result};
 
-/// The CUDA cards. Listing them creates no context on any.
+/// The CUDA cards that can be used. Listing them creates no context on any.
 ///
-/// The error says why CUDA can't be used, and how to fix that.
+/// A card that is too old, or doesn't answer, is left out with a warning, and the others keep their ids. The error
+/// says why no card can be used, and how to fix that.
 pub fn cuda_devices() -> Result<Vec<DeviceInfo>> {
-    cuda::list()
+    cuda::usable(cuda::list()?, |card| card)
 }
 
 /// The CPU.
@@ -49,13 +50,25 @@ pub(super) fn open(list: &str, options: &ContextOptions) -> Result<(Vec<Arc<dyn 
 
 fn parse(list: &str) -> Result<Vec<Choice>> {
     if list.trim().eq_ignore_ascii_case("auto") {
-        let cards = cuda_devices().map_or(0, |cards| cards.len());
-        return Ok(if cards == 0 { vec![Choice::Cpu] } else { (0..cards).map(Choice::Card).collect() });
+        return automatic();
     }
     if list.split(',').count() > MAX_DEVICES {
         return Err(Error::Invalid(format!("more than {MAX_DEVICES} devices are listed")));
     }
     list.split(',').map(|name| parse_one(name.trim())).collect()
+}
+
+/// Every card that can be used, or else the CPU, with the reason.
+fn automatic() -> Result<Vec<Choice>> {
+    match cuda_devices() {
+        Ok(cards) if !cards.is_empty() => return cards.iter().map(|card| parse_one(&card.id)).collect(),
+        Ok(_) => tracing::info!(
+            "running on the CPU: the driver lists no card; see nvidia-smi and CUDA_VISIBLE_DEVICES"
+        ),
+        Err(reason) if cuda::has_driver() => tracing::warn!("running on the CPU: {reason}"),
+        Err(reason) => tracing::info!("running on the CPU: {reason}"),
+    }
+    Ok(vec![Choice::Cpu])
 }
 
 fn parse_one(name: &str) -> Result<Choice> {
@@ -66,18 +79,14 @@ fn parse_one(name: &str) -> Result<Choice> {
     if is("ref") {
         return Ok(Choice::Reference);
     }
-    // `nvidia-smi` prints a bus id's domain with eight digits, the driver with four, and `lspci` not at all.
-    let bus = |id: &str| id.trim_start_matches(['0', ':']).to_ascii_lowercase();
-    let names_it = |card: &DeviceInfo| {
-        is(&card.id)
-            || card.uuid.as_deref().is_some_and(is)
-            || card.bus_id.as_deref().is_some_and(|id| bus(id) == bus(name))
-    };
-    let cards = cuda_devices();
-    if let Some(ordinal) = cards.iter().flatten().position(names_it) {
+    let cards = cuda::list();
+    let known =
+        || cards.iter().flatten().enumerate().filter_map(|(at, card)| Some((at, card.as_ref().ok()?)));
+    if let Some((ordinal, _)) = known().find(|(_, card)| card.is_named(name)) {
         return Ok(Choice::Card(ordinal));
     }
-    let valid: Vec<_> = cards.iter().flatten().map(|card| card.id.as_str()).chain(["cpu", "ref"]).collect();
-    let why = cards.as_ref().err().map_or_else(String::new, |error| format!(" ({error})"));
+    let valid: Vec<_> = known().map(|(_, card)| card.id.as_str()).chain(["cpu", "ref"]).collect();
+    let failures = cards.iter().flatten().filter_map(|card| card.as_ref().err()).chain(cards.as_ref().err());
+    let why: String = failures.map(|error| format!(" ({error})")).collect();
     Err(Error::Invalid(format!("there is no device {name:?}; the devices are {}{why}", valid.join(", "))))
 }

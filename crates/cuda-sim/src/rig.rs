@@ -7,6 +7,7 @@ pub const MIB: u64 = 1 << 20;
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Rig {
+    #[serde(default)]
     pub peer_access: bool,
     pub link_gbs: f64,
     pub link_latency_us: f64,

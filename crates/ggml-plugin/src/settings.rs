@@ -19,11 +19,6 @@ pub fn open_devices() -> Result<Context> {
     }
     options.simd = variable(SIMD)?.map(|name| name.parse()).transpose().map_err(blame(SIMD))?;
     let list = variable(DEVICES)?;
-    if list.is_none()
-        && let Err(reason) = piebald::cuda_devices()
-    {
-        tracing::warn!("PIEBALD0 is the CPU: {reason}");
-    }
     Context::open_with(list.as_deref().unwrap_or("auto"), &options).map_err(blame(DEVICES))
 }
 

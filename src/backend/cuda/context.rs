@@ -5,9 +5,9 @@ use std::ffi::CString;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUcontext, CUdevice, CUfunction, CUmodule, CUresult};
 use parking_lot::Mutex;
 
+use super::sys::{self, CUcontext, CUdevice, CUfunction, CUmodule, CUresult};
 use super::{driver, images};
 use crate::buffer::Space;
 use crate::{Error, Result};

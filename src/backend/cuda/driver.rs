@@ -1,66 +1,13 @@
-//! Loads NVIDIA's driver, lists its cards, and turns its status codes into errors.
+//! Starts NVIDIA's driver, lists its cards, and turns its status codes into errors.
 
 use std::ffi::{CStr, c_char};
 use std::sync::OnceLock;
 
-use cudarc::driver::sys::{self, CUdevice, CUdevice_attribute, CUresult};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::images;
+use super::sys::{self, CUdevice, CUdevice_attribute, CUresult};
 use crate::{DeviceInfo, Error, Result};
-
-/// Every function that the backend calls. cudarc panics on a missing one, so they are looked up first.
-const FUNCTIONS: &[&str] = &[
-    "cuCtxCreate_v4",
-    "cuCtxDestroy_v2",
-    "cuCtxDisablePeerAccess",
-    "cuCtxEnablePeerAccess",
-    "cuCtxPopCurrent_v2",
-    "cuCtxPushCurrent_v2",
-    "cuDeviceCanAccessPeer",
-    "cuDeviceGet",
-    "cuDeviceGetAttribute",
-    "cuDeviceGetCount",
-    "cuDeviceGetName",
-    "cuDeviceGetPCIBusId",
-    "cuDeviceGetUuid_v2",
-    "cuDevicePrimaryCtxRelease_v2",
-    "cuDevicePrimaryCtxRetain",
-    "cuDeviceTotalMem_v2",
-    "cuEventCreate",
-    "cuEventDestroy_v2",
-    "cuEventElapsedTime_v2",
-    "cuEventRecord",
-    "cuEventSynchronize",
-    "cuFuncSetAttribute",
-    "cuGetErrorString",
-    "cuGraphDestroy",
-    "cuGraphExecDestroy",
-    "cuGraphInstantiateWithFlags",
-    "cuGraphLaunch",
-    "cuInit",
-    "cuLaunchKernel",
-    "cuMemAllocHost_v2",
-    "cuMemAlloc_v2",
-    "cuMemFreeHost",
-    "cuMemFree_v2",
-    "cuMemGetInfo_v2",
-    "cuMemcpyDtoDAsync_v2",
-    "cuMemcpyDtoHAsync_v2",
-    "cuMemcpyHtoDAsync_v2",
-    "cuMemcpyPeerAsync",
-    "cuMemsetD8Async",
-    "cuModuleGetFunction",
-    "cuModuleLoadData",
-    "cuModuleUnload",
-    "cuStreamBeginCapture_v2",
-    "cuStreamCreate",
-    "cuStreamDestroy_v2",
-    "cuStreamEndCapture",
-    "cuStreamQuery",
-    "cuStreamSynchronize",
-    "cuStreamWaitEvent",
-];
 
 /// How many cards there are. Nothing else here may be called until this has succeeded.
 pub(super) fn card_count() -> Result<usize> {
@@ -79,25 +26,16 @@ pub(crate) fn hold_cards() -> MutexGuard<'static, ()> {
 fn start() -> Result<usize, String> {
     let (major, _) = images::toolkit().map_err(|why| format!("this build has no CUDA kernels: {why}"))?;
     let advice = format!("install an NVIDIA driver for CUDA {major} or later (CUDA 13 needs driver 580)");
-    // SAFETY: this loads the driver's library, whose initialisers ask nothing of us.
-    if !unsafe { sys::is_culib_present() } {
-        return Err(format!("NVIDIA's driver library (libcuda) was not found; {advice}"));
-    }
-    let require = |name: &str| {
-        // SAFETY: the library is present, and the symbol is only looked up.
-        let found = unsafe { sys::culib().get::<unsafe extern "C" fn()>(name.as_bytes()) };
-        found.map(drop).map_err(|_| format!("the driver has no {name}; {advice}"))
-    };
-    require("cuDriverGetVersion")?;
-    let mut version = 0;
-    // SAFETY: the function exists, and writes one integer.
-    let status = unsafe { sys::cuDriverGetVersion(&mut version) };
-    if status == CUresult::CUDA_SUCCESS && version / 1000 < major {
+    let library = sys::library().map_err(|reason| format!("{reason}; {advice}"))?;
+    let lacks = |name: &str| format!("the driver has no {name}; {advice}");
+    if let Ok(version) = sys::version(library).ok_or_else(|| lacks("cuDriverGetVersion"))?
+        && version / 1000 < major
+    {
         return Err(format!("the driver is for CUDA {}.{}; {advice}", version / 1000, version % 1000 / 10));
     }
-    FUNCTIONS.iter().copied().try_for_each(require)?;
+    sys::bind(library).map_err(lacks)?;
     let mut count = 0;
-    // SAFETY: the functions exist, and the second writes one integer.
+    // SAFETY: the second writes one integer.
     let status = unsafe {
         match sys::cuInit(0) {
             CUresult::CUDA_SUCCESS => sys::cuDeviceGetCount(&mut count),
@@ -179,20 +117,4 @@ pub(super) fn describe(ordinal: usize) -> Result<DeviceInfo> {
         bus_id: Some(text(sys::cuDeviceGetPCIBusId)?),
         id,
     })
-}
-
-#[test]
-fn every_function_that_is_called_is_looked_up_first() {
-    let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("src/backend/cuda");
-    let mut calls = 0;
-    for file in folder.read_dir().unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_file()) {
-        for rest in std::fs::read_to_string(file).unwrap().split("sys::").skip(1) {
-            let name = rest.split(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap();
-            if name.strip_prefix("cu").is_some_and(|name| name.starts_with(char::is_uppercase)) {
-                assert!(FUNCTIONS.contains(&name) || name == "cuDriverGetVersion", "{name} is not listed");
-                calls += 1;
-            }
-        }
-    }
-    assert!(calls >= FUNCTIONS.len());
 }

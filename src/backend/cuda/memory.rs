@@ -4,12 +4,12 @@ use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use cudarc::driver::sys;
 use parking_lot::Mutex;
 
 use super::context::Context;
 use super::driver::hold_cards;
 use super::stream::CudaStream;
+use super::sys;
 use crate::Result;
 use crate::backend::Stream;
 use crate::buffer::{Memory, Space, Span};

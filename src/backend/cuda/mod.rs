@@ -12,9 +12,12 @@ mod pack;
 mod params;
 mod peer;
 mod stream;
+mod sys;
 mod types;
 
 use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 pub(crate) use self::driver::hold_cards;
 pub(crate) use self::mailboxes::{Mailboxes, Member, Route};
@@ -26,11 +29,44 @@ use self::stream::CudaStream;
 use super::{Device, DeviceInfo, Stream};
 use crate::buffer::Memory;
 use crate::sched::Target;
-use crate::{DType, Result};
+use crate::{DType, Error, Result};
 
-/// The cards, without creating a context on any. The error says why there is no CUDA and how to get it.
-pub(crate) fn list() -> Result<Vec<DeviceInfo>> {
-    (0..driver::card_count()?).map(driver::describe).collect()
+/// The cards, without creating a context on any. The outer error says why there is no CUDA and how to get it, and
+/// an inner one that a card doesn't answer.
+pub(crate) fn list() -> Result<Vec<Result<DeviceInfo>>> {
+    Ok((0..driver::card_count()?).map(driver::describe).collect())
+}
+
+/// Whether NVIDIA's driver is installed, as a sign that the machine is meant to have a card.
+pub(crate) fn has_driver() -> bool {
+    sys::library().is_ok()
+}
+
+/// Those of `cards` that can be used, with a warning for each other. If that leaves none, the reasons are the error.
+pub(crate) fn usable<T>(
+    cards: impl IntoIterator<Item = Result<T>>,
+    info: fn(&T) -> &DeviceInfo,
+) -> Result<Vec<T>> {
+    let (mut usable, mut reasons) = (Vec::new(), Vec::new());
+    for card in cards {
+        match card.and_then(|card| Card::new(info(&card)).map(|_| card)) {
+            Ok(card) => usable.push(card),
+            Err(reason) => reasons.push(reason.to_string()),
+        }
+    }
+    if usable.is_empty() && !reasons.is_empty() {
+        return Err(Error::Unsupported(reasons.join("; ")));
+    }
+    // A program may list the cards and then open them, and should hear of each once.
+    static TOLD: Mutex<Vec<String>> = Mutex::new(Vec::new());
+    let mut told = TOLD.lock();
+    for reason in reasons {
+        if !told.contains(&reason) {
+            tracing::warn!("skipping {reason}");
+            told.push(reason);
+        }
+    }
+    Ok(usable)
 }
 
 /// Opens cards by their place in [`list`]. One that is named again gets a second context.

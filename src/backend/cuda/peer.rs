@@ -3,11 +3,10 @@
 //! A driver may offer peer access on a board whose IOMMU then drops the writes. So each link is tried in both
 //! directions, and left off if anything goes missing. The driver then stages copies through the host.
 
-use cudarc::driver::sys::{self, CUresult};
-
 use super::context::Context;
 use super::memory::{Detour, DeviceMemory};
 use super::stream::CudaStream;
+use super::sys::{self, CUresult};
 use crate::Result;
 use crate::backend::Stream;
 use crate::buffer::Memory;

@@ -4,10 +4,9 @@ use std::any::Any;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUcontext, CUevent, CUfunction, CUgraphExec, CUresult, CUstream};
-
 use super::context::Context;
 use super::launch::{Card, Launch};
+use super::sys::{self, CUcontext, CUevent, CUfunction, CUgraphExec, CUresult, CUstream};
 use crate::backend::{Buffers, Event, Program, Stream};
 use crate::buffer::{Space, Span};
 use crate::sched::Task;

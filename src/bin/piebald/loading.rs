@@ -92,15 +92,9 @@ impl LoadOptions {
     }
 }
 
-/// Opens what `--devices` lists. Without it, this says why if no GPU can be used.
+/// Opens what `--devices` lists.
 pub fn open_devices(list: Option<&str>, options: &ContextOptions) -> Result<Context> {
-    let list = values::device_list(list);
-    if list == "auto"
-        && let Err(reason) = piebald::cuda_devices()
-    {
-        console::note(format_args!("running on the CPU: {reason}"));
-    }
-    Context::open_with(&list, options)
+    Context::open_with(&values::device_list(list), options)
 }
 
 /// The local path of `model`, which is downloaded first if it names something on the hub.
