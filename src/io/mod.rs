@@ -35,6 +35,7 @@ pub use npy::write_npy;
 pub use slice_cache::SliceCache;
 pub use snapshot::{Snapshot, SnapshotWriter};
 pub use tensor::FileTensor;
+pub use sniff::placeholder;
 pub use text::{escape, read_json, read_text};
 
 #[cfg(target_endian = "big")]

@@ -3,7 +3,7 @@
 use super::cursor::INTERRUPTED;
 
 /// Says what a file is if it is a Git LFS pointer or a web page, which can stand in for any download.
-pub(super) fn placeholder(bytes: &[u8]) -> Option<&'static str> {
+pub fn placeholder(bytes: &[u8]) -> Option<&'static str> {
     let head = &bytes[..bytes.len().min(256)];
     let head = head.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(head).trim_ascii_start().to_ascii_lowercase();
     if head.starts_with(b"version https://git-lfs") {

@@ -52,7 +52,7 @@ pub use experts::Experts;
 pub use export::{Export, ExportOptions, Exported, Recipe};
 pub use memory::{CACHE_TYPES, Cache, Memory};
 pub use sharing::mark_shared;
-pub use tokenizer::{Message, TextStream, Tokenizer};
+pub use tokenizer::{Conversation, Message, TextStream, Tokenizer};
 
 // Programs import these from here. Nothing in this module uses them.
 pub use crate::engine::{EngineOptions as SessionOptions, Sampler, SamplerOptions, SavedState, Session};

@@ -9,8 +9,9 @@ use serde_json::Value;
 
 use super::{
     Spelling, Tokenizer,
-    gguf::{CONTROL, GPT2_WORDS, NORMAL, UNKNOWN, USER_DEFINED, WORD_RULES},
+    gguf::{CONTROL, GPT2_WORDS, NAMED_TEMPLATE, NORMAL, TEMPLATE, UNKNOWN, USER_DEFINED, WORD_RULES},
     stream::sentencepiece_byte,
+    template::DEFAULT,
 };
 use crate::{Error, Result, io::Metadata};
 
@@ -66,8 +67,9 @@ impl Tokenizer {
             }
         }
         metadata.set("tokenizer.ggml.add_bos_token", self.roles.add_bos && self.roles.bos.is_some());
-        if let Some(template) = &self.chat_template {
-            metadata.set("tokenizer.chat_template", template.as_str());
+        for (name, source) in self.templates.iter() {
+            metadata
+                .set(if name == DEFAULT { TEMPLATE.into() } else { [NAMED_TEMPLATE, name].concat() }, source);
         }
         Ok(())
     }

@@ -13,14 +13,29 @@ use tokenizers::{
     },
 };
 
-use super::{Roles, SentencePiece, Spelling, Tokenizer, stream::sentencepiece_byte};
-use crate::{Error, Result, io::Metadata};
+use super::{Roles, SentencePiece, Spelling, Tokenizer, stream::sentencepiece_byte, template::DEFAULT};
+use crate::{
+    Error, Result,
+    io::{Metadata, Value},
+};
 
 // The values of `tokenizer.ggml.token_type`.
 pub(super) const NORMAL: i32 = 1;
 pub(super) const UNKNOWN: i32 = 2;
 pub(super) const CONTROL: i32 = 3;
 pub(super) const USER_DEFINED: i32 = 4;
+
+pub(super) const TEMPLATE: &str = "tokenizer.chat_template";
+/// Starts the key of each other template.
+pub(super) const NAMED_TEMPLATE: &str = "tokenizer.chat_template.";
+
+/// What templates call a token, and what GGUF does, misspelling included.
+pub(super) const NAMED_TOKENS: [(&str, &str); 4] =
+    [("unk_token", "unknown"), ("pad_token", "padding"), ("sep_token", "seperator"), ("mask_token", "mask")];
+
+pub(super) fn token_key(role: &str) -> String {
+    format!("tokenizer.ggml.{role}_token_id")
+}
 
 /// How a BPE vocabulary cuts text into words. GGUF stores only its name, in `tokenizer.ggml.pre`.
 pub(super) struct WordRule {
@@ -100,7 +115,15 @@ impl Tokenizer {
                 ),
             )),
         }?;
-        tokenizer.chat_template = metadata.optional("tokenizer.chat_template")?;
+        for (variable, role) in NAMED_TOKENS {
+            tokenizer.name_token(variable, metadata.get(&token_key(role)).and_then(Value::to));
+        }
+        for (key, _) in metadata.iter() {
+            let name = if key == TEMPLATE { Some(DEFAULT) } else { key.strip_prefix(NAMED_TEMPLATE) };
+            if let Some(name) = name {
+                tokenizer.templates.insert(name, metadata.required(key)?, path);
+            }
+        }
         Ok(tokenizer)
     }
 }
@@ -150,14 +173,13 @@ impl<'a> Vocabulary<'a> {
 
     /// Gemma 4's: merges over the whole text in SentencePiece's spelling. The model always needs its opening token.
     fn character_pairs(&self) -> Result<Tokenizer> {
-        Ok(Tokenizer {
-            pipeline: self
-                .pipeline(self.merging()?.byte_fallback(true), |pipeline| mark_spaces(pipeline, false))?,
-            sentencepiece: None,
-            spelling: Spelling::SentencePiece,
-            roles: Roles { add_bos: true, ..self.roles(Roles::default())? },
-            chat_template: None,
-        })
+        let pipeline =
+            self.pipeline(self.merging()?.byte_fallback(true), |pipeline| mark_spaces(pipeline, false))?;
+        self.tokenizer(
+            pipeline,
+            Spelling::SentencePiece,
+            Roles { add_bos: true, ..self.roles(Roles::default())? },
+        )
     }
 
     fn byte_pairs(&self) -> Result<Tokenizer> {
@@ -175,13 +197,7 @@ impl<'a> Vocabulary<'a> {
             Ok(())
         })?;
         let roles = self.roles(Roles { add_bos: rule.add_bos, ..Roles::default() })?;
-        Ok(Tokenizer {
-            pipeline,
-            sentencepiece: None,
-            spelling: Spelling::ByteLevel,
-            roles,
-            chat_template: None,
-        })
+        self.tokenizer(pipeline, Spelling::ByteLevel, roles)
     }
 
     fn word_rule(&self) -> Result<&'static WordRule> {
@@ -215,13 +231,9 @@ impl<'a> Vocabulary<'a> {
             .pipeline(BPE::builder().vocab_and_merges(self.ids(), Vec::new()), |pipeline| {
                 mark_spaces(pipeline, space_first)
             })?;
-        Ok(Tokenizer {
-            pipeline,
-            sentencepiece: Some(SentencePiece { pieces, bytes }),
-            spelling: Spelling::SentencePiece,
-            roles: self.roles(Roles { bos: Some(1), eos: Some(2), add_bos: true, stops: Vec::new() })?,
-            chat_template: None,
-        })
+        let roles = self.roles(Roles { bos: Some(1), eos: Some(2), add_bos: true, stops: Vec::new() })?;
+        let tokenizer = self.tokenizer(pipeline, Spelling::SentencePiece, roles)?;
+        Ok(Tokenizer { sentencepiece: Some(SentencePiece { pieces, bytes }), ..tokenizer })
     }
 
     /// A pipeline around `model`, with the steps of `prepare`, that cuts out the control tokens first.
@@ -240,7 +252,20 @@ impl<'a> Vocabulary<'a> {
             pipeline.add_tokens(added)?;
             Ok(pipeline)
         };
-        build().map_err(|error| self.fault(format!("the tokenizer is malformed: {error}")))
+        build().map_err(|error| self.malformed(error))
+    }
+
+    fn tokenizer(
+        &self,
+        pipeline: tokenizers::Tokenizer,
+        spelling: Spelling,
+        roles: Roles,
+    ) -> Result<Tokenizer> {
+        Tokenizer::new(pipeline, spelling, roles).map_err(|error| self.malformed(error))
+    }
+
+    fn malformed(&self, error: tokenizers::Error) -> Error {
+        self.fault(format!("the tokenizer is malformed: {error}"))
     }
 
     fn ids(&self) -> Vocab {
@@ -248,16 +273,18 @@ impl<'a> Vocabulary<'a> {
     }
 
     fn roles(&self, defaults: Roles) -> Result<Roles> {
+        let stops = ["eot", "eom", "fim_pad", "fim_rep", "fim_sep"].map(|role| self.token(role).transpose());
+        let stops = stops.into_iter().flatten().collect::<Result<_>>()?;
         Ok(Roles {
             bos: self.token("bos")?.or(defaults.bos),
             eos: self.token("eos")?.or(defaults.eos),
             add_bos: self.metadata.optional("tokenizer.ggml.add_bos_token")?.unwrap_or(defaults.add_bos),
-            stops: [self.token("eot")?, self.token("eom")?].into_iter().flatten().collect(),
+            stops,
         })
     }
 
     fn token(&self, role: &str) -> Result<Option<u32>> {
-        let key = format!("tokenizer.ggml.{role}_token_id");
+        let key = token_key(role);
         match self.metadata.optional::<u32>(&key)? {
             Some(id) if id as usize >= self.tokens.len() => {
                 Err(self.fault(format!("{key} is {id}, but there are {} tokens", self.tokens.len())))

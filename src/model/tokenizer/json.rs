@@ -6,7 +6,10 @@ use serde::Deserialize;
 use serde_json::Value;
 use tokenizers::DecoderWrapper;
 
-use super::{Roles, Spelling, Tokenizer};
+use super::{
+    Roles, Spelling, Tokenizer,
+    template::{DEFAULT, TOOL_USE, Templates},
+};
 use crate::{Error, Result, io};
 
 impl Tokenizer {
@@ -50,8 +53,10 @@ impl Tokenizer {
                 || settings["add_bos_token"].as_bool().unwrap_or(opening.get_ids().first() == bos.as_ref()),
             stops: model_ids("eos_token_id").chain(ids(&generation["eos_token_id"])).collect(),
         };
-        let chat_template = chat_template(folder, &settings)?;
-        Ok(Self { pipeline, sentencepiece: None, spelling, roles, chat_template })
+        let mut tokenizer =
+            Self::new(pipeline, spelling, roles).map_err(|error| Error::format(&path, error.to_string()))?;
+        read_templates(folder, &settings, &mut tokenizer.templates)?;
+        Ok(tokenizer)
     }
 }
 
@@ -119,17 +124,35 @@ fn ids(setting: &Value) -> impl Iterator<Item = u32> {
     list.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok())
 }
 
-/// The template from its own file, or from the settings, which may hold several by name.
-fn chat_template(folder: &Path, settings: &Value) -> Result<Option<String>> {
-    let path = folder.join("chat_template.jinja");
-    if path.exists() {
-        return io::read_text(&path).map(Some);
-    }
-    let template = match &settings["chat_template"] {
-        Value::Array(named) => {
-            named.iter().find(|entry| entry["name"] == "default").and_then(|entry| entry["template"].as_str())
+/// A template's own file counts for more than the settings, and those for more than a processor's `chat_template.json`.
+fn read_templates(folder: &Path, settings: &Value, templates: &mut Templates) -> Result<()> {
+    let processor = read_if_present(&folder.join("chat_template.json"))?;
+    for (file, settings) in [("chat_template.json", &processor), ("tokenizer_config.json", settings)] {
+        let named: Vec<_> = match &settings["chat_template"] {
+            Value::Null => Vec::new(),
+            Value::Array(list) => {
+                list.iter().map(|entry| (entry["name"].as_str(), &entry["template"])).collect()
+            }
+            Value::Object(map) => map.iter().map(|(name, source)| (Some(name.as_str()), source)).collect(),
+            source => vec![(Some(DEFAULT), source)],
+        };
+        for (name, source) in named {
+            let (name, source) = name.zip(source.as_str()).ok_or_else(|| {
+                Error::format(
+                    folder.join(file),
+                    "chat_template must be a text, or a list of names and templates",
+                )
+            })?;
+            templates.insert(name, source, folder.join(file));
         }
-        single => single.as_str(),
-    };
-    Ok(template.map(str::to_owned))
+    }
+    for (name, file) in
+        [(DEFAULT, "chat_template.jinja"), (TOOL_USE, "additional_chat_templates/tool_use.jinja")]
+    {
+        let path = folder.join(file);
+        if path.exists() {
+            templates.insert(name, &io::read_text(&path)?, path);
+        }
+    }
+    Ok(())
 }

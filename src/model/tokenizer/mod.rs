@@ -1,37 +1,26 @@
 //! Text to tokens and back, for vocabularies from `tokenizer.json` or from a GGUF file's metadata.
 
 mod chat;
+mod ends;
 mod export;
 mod gguf;
+mod jinja;
 mod json;
 mod sentencepiece;
 mod shield;
 mod stream;
+mod template;
 
 use tokenizers::{Model as _, OffsetReferential, OffsetType, PreTokenizer, Token};
 
-pub use chat::Message;
+pub use chat::{Conversation, Message};
 pub use stream::TextStream;
 
 use crate::{Error, Result};
 use sentencepiece::SentencePiece;
-use shield::Shield;
+use shield::{Controls, Cover, Shield};
 use stream::Spelling;
-
-/// Tokens that end a turn in the supported families. Files often declare only the end of a document.
-const TURN_ENDS: &[&str] = &[
-    "<|im_end|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|end_of_text|>",
-    "<|endoftext|>",
-    "<end_of_turn>",
-    "<eos>",
-    "<turn|>",
-    "<|tool_response>",
-    "<|return|>",
-    "<|call|>",
-];
+use template::Templates;
 
 /// Control tokens that part an answer's reasoning and tool calls from its text. They are printed, since without them
 /// the parts would run together.
@@ -57,7 +46,10 @@ pub struct Tokenizer {
     sentencepiece: Option<SentencePiece>,
     spelling: Spelling,
     roles: Roles,
-    chat_template: Option<String>,
+    /// The tokens that end an answer, in order.
+    ends: Vec<u32>,
+    controls: Controls,
+    templates: Templates,
 }
 
 /// The tokens with a job.
@@ -72,43 +64,43 @@ struct Roles {
 }
 
 impl Tokenizer {
+    /// A tokenizer with no chat template yet.
+    fn new(
+        mut pipeline: tokenizers::Tokenizer,
+        spelling: Spelling,
+        roles: Roles,
+    ) -> tokenizers::Result<Self> {
+        let ends = ends::settle(&mut pipeline, roles.stops.iter().copied().chain(roles.eos))?;
+        let controls = Controls::new(&pipeline);
+        let templates = Templates::default();
+        let mut tokenizer =
+            Self { pipeline, sentencepiece: None, spelling, roles, ends, controls, templates };
+        tokenizer.name_token("bos_token", tokenizer.roles.bos);
+        tokenizer.name_token("eos_token", tokenizer.roles.eos);
+        Ok(tokenizer)
+    }
+
+    /// Gives templates a variable with the spelling of `token`.
+    fn name_token(&mut self, variable: &str, token: Option<u32>) {
+        let added = self.pipeline.get_added_vocabulary().get_added_tokens_decoder();
+        // The pipeline may know an added token by its normalised spelling.
+        let spelling =
+            token.and_then(|id| added.get(&id).map(|added| added.content.clone()).or(self.piece(id)));
+        self.templates.tokens.extend(spelling.map(|spelling| (variable.to_owned(), spelling.into())));
+    }
+
     /// The tokens of a whole prompt in the model's own format: the spelling of a control token becomes that
     /// token. It starts with the beginning-of-sequence token if the model wants one.
     pub fn encode_raw(&self, prompt: &str) -> Result<Vec<u32>> {
-        Ok(self.begun(self.encode_pieces(prompt, |character| character)?))
+        Ok(self.begun(self.encode_pieces(prompt, None)?))
     }
 
     /// The tokens of a document, in which everything is text. It starts with the beginning-of-sequence
     /// token if the model wants one.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        let shield = Shield::new(&self.pipeline, [text])?;
-        Ok(self.begun(self.encode_pieces(&shield.cover(text), |character| shield.uncover(character))?))
-    }
-
-    /// The tokens of a conversation in the model's chat template, up to the start of its answer. The
-    /// messages stay text: they are not evaluated, and can't spell a control token.
-    pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
-        let template = self
-            .chat_template
-            .as_deref()
-            .ok_or_else(|| Error::Invalid("the model has no chat template".into()))?;
-        let texts = messages.iter().map(|message| message.content.as_str());
-        let shield = Shield::new(&self.pipeline, texts.chain([template]))?;
-        let cover = |Message { role, content }: &Message| {
-            let content =
-                if *role == "assistant" { shield.cover_answer(content) } else { shield.cover(content) };
-            Message { role, content }
-        };
-        let covered: Vec<_> = messages.iter().map(cover).collect();
-        let spell =
-            |token: Option<u32>| token.and_then(|id| self.pipeline.id_to_token(id)).unwrap_or_default();
-        let prompt = chat::render(template, &covered, &spell(self.roles.bos), &spell(self.roles.eos))?;
-        Ok(self.begun(self.encode_pieces(&prompt, |character| shield.uncover(character))?))
-    }
-
-    /// Whether [`encode_chat`](Self::encode_chat) has a template to use.
-    pub fn has_chat_template(&self) -> bool {
-        self.chat_template.is_some()
+        let mut shield = Shield::new(&self.controls, [text]);
+        let covered = shield.cover(text, Cover::Spellings, false)?;
+        Ok(self.begun(self.encode_pieces(&covered, Some(&shield))?))
     }
 
     /// The token that begins a sequence, if the model has one.
@@ -118,10 +110,12 @@ impl Tokenizer {
 
     /// Whether `token` ends an answer or a document.
     pub fn is_end(&self, token: u32) -> bool {
-        let added = self.pipeline.get_added_vocabulary().get_added_tokens_decoder().get(&token);
-        self.roles.eos == Some(token)
-            || self.roles.stops.contains(&token)
-            || added.is_some_and(|added| TURN_ENDS.contains(&added.content.as_str()))
+        self.ends.contains(&token)
+    }
+
+    /// Every token that ends an answer or a document, in order.
+    pub fn end_tokens(&self) -> &[u32] {
+        &self.ends
     }
 
     /// The text of `tokens`, without control tokens, except those that part an answer into sections.
@@ -161,23 +155,49 @@ impl Tokenizer {
         tokens
     }
 
-    /// The pipeline's own steps, with `uncover` applied once the control tokens have been cut out.
-    fn encode_pieces(&self, text: &str, uncover: impl Fn(char) -> char) -> Result<Vec<u32>> {
+    /// The pipeline's own steps, with the `shield` taken away once the control tokens have been cut out.
+    fn encode_pieces(&self, text: &str, shield: Option<&Shield>) -> Result<Vec<u32>> {
         let encode = || -> tokenizers::Result<Vec<u32>> {
             let added = self.pipeline.get_added_vocabulary();
             let mut pieces = added.extract_and_normalize(self.pipeline.get_normalizer(), text);
-            pieces.normalize(|piece| {
-                piece.map(&uncover);
-                Ok(())
-            })?;
+            let shield = shield.filter(|shield| !shield.originals.is_empty());
+            if let Some(shield) = shield {
+                pieces.normalize(|piece| {
+                    piece.map(|character| shield.uncover(character));
+                    Ok(())
+                })?;
+            }
             if let Some(pre_tokenizer) = self.pipeline.get_pre_tokenizer() {
                 pre_tokenizer.pre_tokenize(&mut pieces)?;
             }
-            pieces.tokenize(|word| self.encode_word(word.get()))?;
+            pieces.tokenize(|word| match shield {
+                Some(_) => self.encode_text_word(word.get()),
+                None => self.encode_word(word.get()),
+            })?;
             let words = pieces.get_splits(OffsetReferential::Normalized, OffsetType::None);
             Ok(words.into_iter().flat_map(|(_, _, tokens)| tokens).flatten().map(|token| token.id).collect())
         };
         encode().map_err(|error| Error::Invalid(format!("can't tokenize the text: {error}")))
+    }
+
+    /// Where merges lead to a control token, as they may in a vocabulary that doesn't cut text into words, its first
+    /// character is encoded apart.
+    fn encode_text_word(&self, word: &str) -> tokenizers::Result<Vec<Token>> {
+        let mut tokens = Vec::new();
+        for token in self.encode_word(word)? {
+            let added = self.pipeline.get_added_vocabulary().get_added_tokens_decoder().get(&token.id);
+            // The unknown token is a control token too, but is not there for its spelling.
+            let spelled = added
+                .map(|added| added.content.as_str())
+                .filter(|&spelling| self.controls.contains(spelling) && word.contains(spelling));
+            match spelled.and_then(|spelling| Some(spelling.split_at(spelling.char_indices().nth(1)?.0))) {
+                Some((first, rest)) => {
+                    tokens.extend([self.encode_word(first)?, self.encode_word(rest)?].concat())
+                }
+                None => tokens.push(token),
+            }
+        }
+        Ok(tokens)
     }
 
     fn encode_word(&self, word: &str) -> tokenizers::Result<Vec<Token>> {

@@ -1,6 +1,7 @@
 //! The bundled frontend, through the library.
 
 mod chat;
+mod conversation;
 mod sampler;
 mod session;
 mod tokenizer;

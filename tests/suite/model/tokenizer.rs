@@ -189,7 +189,7 @@ fn an_answer_ends_at_the_end_of_a_turn_or_of_a_document() {
 
 #[test]
 fn the_marks_between_an_answers_sections_are_printed_and_do_not_end_it() {
-    let controls = ["<|channel|>", "<|end|>", "<channel|>", "<|return|>", "<end_of_turn>", "<turn|>"];
+    let controls = ["<|channel|>", "<|end|>", "<channel|>", "<|return|>", "<|call|>", "<turn|>"];
     let extra = controls.map(|token| (token.to_owned(), CONTROL));
     let tokenizer = tokenizer_with(|metadata| vocabulary::byte_pairs(metadata, &[], &extra)).unwrap();
     let tokens: Vec<_> = (259..265).collect();
