@@ -121,6 +121,11 @@ pub(crate) trait Stream: Send {
     fn check_done(&self) -> Result<()> {
         Ok(())
     }
+
+    /// After a failure: whether the device itself is gone. One that only waited for a lost one fails alike.
+    fn is_lost(&self) -> bool {
+        false
+    }
 }
 
 /// Prepared tasks.

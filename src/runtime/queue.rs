@@ -1,5 +1,6 @@
 //! A schedule's steps as calls on streams, prepared once so that a run only issues them.
 
+use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
@@ -202,19 +203,28 @@ impl Queue {
 
     /// Waits for all that has been issued, whether or not that went well.
     fn settle(&self, issued: Result<()>) -> Result<()> {
-        issued.and_then(|()| self.finish()).map_err(|mut first| {
-            // A card that waits for a lost one may report the loss as its own, so every card that fails is named.
-            for later in self.streams.iter().flatten().filter_map(|stream| stream.synchronize().err()) {
-                if let (Error::Device { device, reason }, Error::Device { device: other, .. }) =
-                    (&mut first, later)
-                    && let addition = format!("; {other} has failed too")
-                    && other != *device
-                    && !reason.contains(&addition)
-                {
-                    *reason += &addition;
+        issued.and_then(|()| self.finish()).map_err(|first| {
+            // By card: why it failed, and whether it is lost.
+            let mut failed = BTreeMap::new();
+            for stream in self.streams.iter().flatten() {
+                if let Err(Error::Device { device, reason }) = stream.synchronize() {
+                    failed.entry(device).or_insert_with(|| (reason, stream.is_lost()));
                 }
             }
-            first
+            let Error::Device { mut device, mut reason } = first else { return first };
+            // A card that waits for a lost one reports the loss as its own.
+            if !failed.get(&device).is_some_and(|&(_, is_lost)| is_lost)
+                && let Some((lost, (why, _))) = failed.iter().find(|(_, (_, is_lost))| *is_lost)
+            {
+                (device, reason) = (lost.clone(), why.clone());
+            }
+            reason.extend(
+                failed
+                    .keys()
+                    .filter(|&other| *other != device)
+                    .map(|other| format!("; {other} has failed too")),
+            );
+            Error::Device { device, reason }
         })
     }
 

@@ -143,6 +143,19 @@ impl Stream for CudaStream {
             status => status,
         })
     }
+
+    fn is_lost(&self) -> bool {
+        // A failure spoils a context, but a card that is still there can give another.
+        let (_held, mut raw) = (super::hold_cards(), null_mut());
+        // SAFETY: it writes one handle. Destroying the new context also takes it off this thread.
+        let status = unsafe {
+            match sys::cuCtxCreate_v4(&mut raw, null_mut(), 0, self.context().device) {
+                SUCCESS => sys::cuCtxDestroy_v2(raw),
+                failure => failure,
+            }
+        };
+        !matches!(status, SUCCESS | CUresult::CUDA_ERROR_OUT_OF_MEMORY)
+    }
 }
 
 struct CudaEvent {

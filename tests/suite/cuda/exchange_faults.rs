@@ -11,6 +11,7 @@ use crate::support::{
     command::{PEERS, THREE_CARDS, TWO_CARDS, simulated},
     on_rig::OnRig,
     scratch,
+    tiny::Tiny,
 };
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
@@ -77,7 +78,18 @@ fn a_card_that_is_lost_or_stuck_is_named_in_an_error() {
     // After each kernel of a token.
     for kernels in MIDWAY..MIDWAY + 13 {
         let fault = format!("lose_device=1,lose_after_kernels={kernels}");
-        simulated(TWO_CARDS, DRAWS).env("CUDA_SIM_FAULTS", fault).model(&model).refuses(&["cuda:1"]);
+        simulated(TWO_CARDS, DRAWS).env("CUDA_SIM_FAULTS", fault).model(&model).refuses(&["error: cuda:1: "]);
+    }
+    let other = scratch();
+    let two_layers = Tiny { layers: 2, ..smallest("llama") }.write(&other);
+    // Without receipts, every card that has waited for the lost one fails just as that does.
+    for flags in ["tensor --exchange copy", "row", "layer"] {
+        for (card, kernels) in [(0, 9), (1, 4), (1, 9), (1, 14)] {
+            let fault = format!("lose_device={card},lose_after_kernels={kernels}");
+            let line = DRAWS.replace("tensor --", &format!("{flags} --"));
+            let run = simulated(TWO_CARDS, &line).env("CUDA_SIM_FAULTS", fault).model(&two_layers);
+            run.refuses(&[&format!("error: cuda:{card}: ")]);
+        }
     }
     let fault = format!("drop_mapped_writes_after_kernels={}", 2 * MIDWAY);
     simulated(TWO_CARDS, DRAWS).env("CUDA_SIM_FAULTS", fault).model(&model).refuses(&["error: cuda:"]);
