@@ -50,6 +50,22 @@ impl Cache {
         Some(self.snapshot(commit).join(name)).filter(|path| path.is_file())
     }
 
+    /// The names of the files that `main` has here.
+    pub fn list(&self) -> Vec<String> {
+        let Some(root) = self.main().map(|commit| self.snapshot(&commit)) else { return Vec::new() };
+        let (mut names, mut folders) = (Vec::new(), vec![String::new()]);
+        while let Some(folder) = folders.pop() {
+            for entry in fs::read_dir(root.join(&folder)).into_iter().flatten().flatten() {
+                let name = format!("{folder}{}", entry.file_name().to_string_lossy());
+                match entry.file_type() {
+                    Ok(kind) if kind.is_dir() => folders.push(name + "/"),
+                    _ => names.push(name),
+                }
+            }
+        }
+        names
+    }
+
     pub fn is_absent(&self, commit: &str, name: &str) -> bool {
         self.absence(commit, name).exists()
     }

@@ -1,7 +1,7 @@
 //! The hub's HTTP interface for one repository. Redirects are followed here, not by `ureq`, because
 //! they carry a file's size and hash, and because the token must not follow them to another host.
 
-use std::{fs, path::Path, thread, time::Duration};
+use std::{cell::Cell, fs, path::Path, thread, time::Duration};
 
 use serde::Deserialize;
 use ureq::{
@@ -11,17 +11,21 @@ use ureq::{
 };
 
 use super::{HubOptions, cache::is_identifier};
-use crate::{Error, Result};
+use crate::{Error, Result, io::escape};
 
 const MAX_REDIRECTS: usize = 10;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 /// The waits before a request that the server was too busy for is tried again.
 const BACKOFF: [Duration; 2] = [Duration::from_millis(300), Duration::from_secs(2)];
+/// The hub counts requests over five minutes. A server that asks for a longer wait gets an error.
+const LONGEST_WAIT: Duration = Duration::from_secs(300);
 
 pub(super) struct Client<'a> {
     agent: Agent,
     endpoint: &'a str,
-    token: Option<&'a str>,
+    options: &'a HubOptions,
+    /// It is cleared if the hub answers only without the token.
+    sends_token: Cell<bool>,
     repo: &'a str,
 }
 
@@ -62,7 +66,7 @@ impl<'a> Client<'a> {
             .timeout_connect(Some(options.timeout.min(CONNECT_TIMEOUT)))
             .timeout_per_read(Some(options.timeout))
             .build();
-        Ok(Self { agent: config.new_agent(), endpoint, token: options.token.as_deref(), repo })
+        Ok(Self { agent: config.new_agent(), endpoint, options, sends_token: true.into(), repo })
     }
 
     pub fn repo_url(&self) -> String {
@@ -143,19 +147,54 @@ impl<'a> Client<'a> {
     }
 
     fn send(&self, method: &Method, url: &str, start: u64) -> Result<Response<Body>, ureq::Error> {
-        let mut waits = BACKOFF.iter();
+        let token = self
+            .options
+            .token
+            .as_deref()
+            .filter(|_| self.sends_token.get() && origin(url) == origin(self.endpoint));
+        let response = self.send_patiently(method, url, start, token)?;
+        // The hub refuses an expired token even for a public file.
+        if token.is_some()
+            && response.status() == 401
+            && let anonymous = self.send_patiently(method, url, start, None)?
+            && anonymous.status().as_u16() < 400
+        {
+            tracing::warn!("the hub refused {}, so this goes on without it", self.options.token_origin());
+            self.sends_token.set(false);
+            return Ok(anonymous);
+        }
+        Ok(response)
+    }
+
+    /// Tries again while the server is busy, after the time that it asks for.
+    fn send_patiently(
+        &self,
+        method: &Method,
+        url: &str,
+        start: u64,
+        token: Option<&str>,
+    ) -> Result<Response<Body>, ureq::Error> {
+        let mut backoff = BACKOFF.into_iter();
         loop {
             let mut request = Request::builder().method(method).uri(url);
-            if let Some(token) = self.token.filter(|_| origin(url) == origin(self.endpoint)) {
+            if let Some(token) = token {
                 request = request.header("authorization", format!("Bearer {token}"));
             }
             if start > 0 {
                 request = request.header("range", format!("bytes={start}-"));
             }
             let response = self.agent.run(request.body(())?)?;
-            match waits.next() {
-                Some(&wait) if response.status() == 429 || response.status().is_server_error() => {
-                    thread::sleep(wait)
+            let is_busy = response.status() == 429 || response.status().is_server_error();
+            match (backoff.next().filter(|_| is_busy), asked_wait(&response)) {
+                (Some(least), None) => thread::sleep(least),
+                (Some(least), Some(asked)) if asked <= LONGEST_WAIT => {
+                    tracing::warn!(
+                        "the hub answered {}; waiting {} s, as it asks",
+                        response.status(),
+                        asked.as_secs()
+                    );
+                    // Its seconds are rounded down.
+                    thread::sleep(asked + least);
                 }
                 _ => return Ok(response),
             }
@@ -164,15 +203,47 @@ impl<'a> Client<'a> {
 
     fn check_status(&self, url: &str, response: &Response<Body>) -> Result<()> {
         let status = response.status();
-        let advice = match status.as_u16() {
-            200..=399 => return Ok(()),
-            401 | 403 if self.token.is_some() => "; check the name, and that HF_TOKEN gives access to it",
-            401 | 403 => "; check the name, or set HF_TOKEN if the repository is private or gated",
-            429 | 500.. => "; try again later",
-            _ => "",
+        let advice = match (status.as_u16(), asked_wait(response)) {
+            (200..=399, _) => return Ok(()),
+            (401 | 403, _) => format!("; {}", self.access_advice()),
+            (429 | 500.., Some(wait)) => format!("; try again in {} s", wait.as_secs()),
+            (429 | 500.., None) => "; try again later".into(),
+            _ => String::new(),
         };
-        Err(failure(url, format!("the server answered {status}{advice}")))
+        let why =
+            header(response, "x-error-message").map_or(String::new(), |why| format!(" ({})", escape(why)));
+        Err(failure(url, format!("the server answered {status}{why}{advice}")))
     }
+
+    /// What to do about a repository that is refused or hidden.
+    pub fn access_advice(&self) -> String {
+        match self.options.token {
+            Some(_) => format!(
+                "check the name, and that {} is still valid and gives access",
+                self.options.token_origin()
+            ),
+            None if self.options.withholds_token => {
+                "check the name, or unset HF_HUB_DISABLE_IMPLICIT_TOKEN if the repository is private or gated"
+                    .into()
+            }
+            None => "check the name, or set HF_TOKEN if the repository is private or gated".into(),
+        }
+    }
+}
+
+/// The wait in `Retry-After: 55`, or in `RateLimit: "resolvers";r=0;t=55`, where `r` is the requests that remain.
+fn asked_wait(response: &Response<Body>) -> Option<Duration> {
+    let until_reset = |limit: &str| {
+        let value =
+            |key| limit.split(';').find_map(|part| part.trim().strip_prefix(key)?.parse::<u64>().ok());
+        value("t=").filter(|_| value("r=").is_none_or(|remaining| remaining == 0))
+    };
+    let resets =
+        header(response, "ratelimit").into_iter().flat_map(|list| list.split(',')).filter_map(until_reset);
+    resets
+        .chain(header(response, "retry-after").and_then(|text| text.trim().parse().ok()))
+        .max()
+        .map(Duration::from_secs)
 }
 
 fn read_roots(path: &Path) -> Result<RootCerts> {

@@ -2,11 +2,16 @@
 //!
 //! A model that is wholly cached is used without touching the network, so it is never updated behind
 //! the user's back.
+//!
+//! The `hf-hub` crate can't stand in for this. As of August 2026 it starts a broken plain download again from the
+//! first byte, checks no hash of one, and retries on a fixed schedule whatever `RateLimit` says. It would also add
+//! tokio, reqwest and the Xet client to every build.
 
 mod cache;
 mod client;
 mod download;
 mod options;
+mod tags;
 
 use std::path::{Path, PathBuf};
 
@@ -38,25 +43,46 @@ pub struct Progress<'a> {
 ///
 /// The result is a folder with the configuration, tokenizer and safetensors weights, or a GGUF file
 /// with its other shards beside it.
+///
+/// `owner/repo:Q4_K_M` is the GGUF file with that tag in its name. The tag `latest` takes Q4_K_M, else Q8_0, else
+/// the first GGUF file, and else the safetensors weights.
 pub fn locate(model: &Path, options: &HubOptions, progress: &mut dyn FnMut(&Progress)) -> Result<PathBuf> {
     if model.exists() {
         return Ok(model.to_owned());
     }
+    let tagged = model.to_str().and_then(|text| text.split_once(':'));
+    if let Some((Some(Request { repo, file: None }), tag)) =
+        tagged.map(|(repo, tag)| (Request::parse(repo.as_ref()), tag))
+    {
+        let file = tags::find(repo, tag, options)?;
+        return fetch(&Request { repo, file: file.as_deref() }, model, options, progress);
+    }
     let Some(request) = Request::parse(model) else {
         return Err(Error::Invalid(format!(
             "there is no file or folder {model:?}; a model is a GGUF file, a Hugging Face folder, \
-             owner/repo or owner/repo/file.gguf"
+             owner/repo, owner/repo/file.gguf or owner/repo:QUANT"
         )));
     };
+    fetch(&request, model, options, progress)
+}
+
+fn not_cached(model: &str, options: &HubOptions) -> Error {
+    let reason = format!("it is not in {}, and HF_HUB_OFFLINE is set", options.cache.display());
+    Error::Download { url: model.into(), reason }
+}
+
+fn fetch(
+    request: &Request,
+    model: &Path,
+    options: &HubOptions,
+    progress: &mut dyn FnMut(&Progress),
+) -> Result<PathBuf> {
     let cache = Cache::new(&options.cache, request.repo);
     let cached = request.find_cached(&cache);
     let failure = match cached {
         Some((path, Known::Whole)) => return Ok(path),
         Some((path, Known::Usable)) if options.offline => return Ok(path),
-        None if options.offline => {
-            let reason = format!("it is not in {}, and HF_HUB_OFFLINE is set", options.cache.display());
-            Error::Download { url: model.display().to_string(), reason }
-        }
+        None if options.offline => not_cached(&model.to_string_lossy(), options),
         _ => match request.download(&cache, options, progress) {
             Ok(path) => return Ok(path),
             Err(error) => error,
@@ -178,18 +204,20 @@ impl<'a> Request<'a> {
     fn explain_missing(&self, client: &Client, name: &str) -> Error {
         let repo = self.repo;
         let reason = match client.list() {
-            Err(_) => format!("{name} was not found; check the name, or set HF_TOKEN if {repo} is private"),
-            Ok(names) => {
-                let ggufs = names.iter().filter(|name| name.ends_with(".gguf") && shards::is_first(name));
-                let choices: Vec<_> =
-                    ggufs.map(|file| format!("\n  {repo}/{}", super::escape(file))).collect();
-                if choices.is_empty() {
-                    format!("the repository has no {name}, and no GGUF file")
-                } else {
-                    format!("the repository has no {name}; its GGUF files are{}", choices.concat())
-                }
-            }
+            Err(_) => format!("{name} was not found; {}", client.access_advice()),
+            Ok(names) => lacks(repo, name, &names),
         };
         Error::Download { url: client.repo_url(), reason }
+    }
+}
+
+/// Says that a repository with these `names` has no `wanted`, and what it has.
+fn lacks(repo: &str, wanted: &str, names: &[String]) -> String {
+    let ggufs = names.iter().filter(|name| name.ends_with(".gguf") && shards::is_first(name));
+    let choices: Vec<_> = ggufs.map(|file| format!("\n  {repo}/{}", super::escape(file))).collect();
+    if choices.is_empty() {
+        format!("the repository has no {wanted}, and no GGUF file")
+    } else {
+        format!("the repository has no {wanted}; its GGUF files are{}", choices.concat())
     }
 }

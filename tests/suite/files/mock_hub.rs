@@ -27,6 +27,8 @@ pub struct State {
     pub corrupts: bool,
     /// How many more requests get "503 Service Unavailable".
     pub busy_for: usize,
+    /// The header with which the next request gets "429 Too Many Requests".
+    pub rate_limit: Option<&'static str>,
     pub requests: Vec<Request>,
     stopped: bool,
 }
@@ -132,6 +134,12 @@ impl State {
         if self.busy_for > 0 {
             self.busy_for -= 1;
             return answer("503 Service Unavailable", b"");
+        }
+        if let Some(header) = self.rate_limit.take() {
+            return answer(format!("429 Too Many Requests\r\n{header}"), b"");
+        }
+        if request.token.as_deref() == Some("expired") {
+            return answer("401 Unauthorized\r\nX-Error-Message: the token has expired", b"");
         }
         if let Some(name) = request.path.strip_prefix("/storage/") {
             return self.answer_from_storage(name, request.start);
