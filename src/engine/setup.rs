@@ -119,6 +119,8 @@ impl Setup {
         (anew.alternatives, alike.alternatives, alike.target_tps) = (false, false, None);
         (alike.mode, alike.main) = (Some(plain.mode), Some(own.options.main));
         (alike.shares, alike.allowed_types) = (own.options.shares.clone(), Vec::new());
+        // The model's own layers are settled, and a draft model's all go on the cards.
+        alike.card_layers = None;
 
         for (pins, settled) in [(alike, Some(own.clone())), (anew, None)] {
             let is_alike = settled.is_some();

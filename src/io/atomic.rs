@@ -7,9 +7,14 @@ use std::{
     sync::atomic::{AtomicU64, Ordering},
 };
 
+use parking_lot::Mutex;
+
 use crate::{Error, Result};
 
 const SUFFIX: &str = ".piebald-partial";
+
+/// The hidden files that this process is writing.
+static UNFINISHED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
 /// A file that appears under its name, whole, on [`commit`](Self::commit).
 ///
@@ -51,7 +56,10 @@ impl AtomicFile {
             return Ok(Self::new(File::options().write(true).open(path)?, path, None));
         }
         let to = destination(path)?;
+        let mut unfinished = UNFINISHED.lock();
         let (file, from) = create_locked(&to)?;
+        unfinished.push(from.clone());
+        drop(unfinished);
         let this = Self::new(file, path, Some(Rename { from, to }));
         if let Some(previous) = previous {
             // This fails only on file systems that have no permissions to keep.
@@ -62,6 +70,14 @@ impl AtomicFile {
 
     fn new(file: File, path: &Path, rename: Option<Rename>) -> Self {
         Self { writer: BufWriter::with_capacity(1 << 16, file), path: path.to_owned(), rename }
+    }
+
+    /// Removes every file that this process has yet to commit, and calls `exit` before another can be started. It is
+    /// for a program that is told to stop, and may be called from any thread, but not from a signal handler.
+    pub fn discard_all(exit: impl FnOnce()) {
+        let unfinished = UNFINISHED.lock();
+        unfinished.iter().for_each(|path| drop(fs::remove_file(path)));
+        exit();
     }
 
     /// Adds bytes to the end.
@@ -85,7 +101,10 @@ impl AtomicFile {
         if sync {
             self.writer.get_ref().sync_all()?;
         }
+        let mut unfinished = UNFINISHED.lock();
         fs::rename(from, to)?;
+        unfinished.retain(|path| path != from);
+        drop(unfinished);
         // Not every system can sync a folder, and without it a crash still leaves one whole file.
         if sync && let Some(folder) = to.parent().and_then(|folder| File::open(folder).ok()) {
             let _ = folder.sync_all();
@@ -99,6 +118,7 @@ impl Drop for AtomicFile {
     fn drop(&mut self) {
         if let Some(rename) = &self.rename {
             let _ = fs::remove_file(&rename.from);
+            UNFINISHED.lock().retain(|path| *path != rename.from);
         }
     }
 }

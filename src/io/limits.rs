@@ -19,5 +19,5 @@ pub const ARRAY_DEPTH: usize = 4;
 pub const DIMENSIONS: usize = 8;
 /// Files in a sharded model.
 pub const SHARDS: usize = 4096;
-/// Bytes in a text or JSON file.
+/// Bytes that are read of a text or JSON file.
 pub const TEXT_BYTES: usize = 64 << 20;

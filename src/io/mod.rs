@@ -34,9 +34,9 @@ pub use metadata::Metadata;
 pub use npy::write_npy;
 pub use slice_cache::SliceCache;
 pub use snapshot::{Snapshot, SnapshotWriter};
-pub use tensor::FileTensor;
 pub use sniff::placeholder;
-pub use text::{escape, read_json, read_text};
+pub use tensor::FileTensor;
+pub use text::{TextFile, escape, read_json, read_text};
 
 #[cfg(target_endian = "big")]
 compile_error!(

@@ -173,6 +173,12 @@ impl<'a> Problem<'a> {
         }
         options
     }
+
+    /// The layers that the user keeps off the devices.
+    pub fn pinned_host_layers(&self) -> usize {
+        let layers = self.members.iter().map(|member| member.layers).max().unwrap_or(0);
+        self.options.card_layers.map_or(0, |most| layers.saturating_sub(most))
+    }
 }
 
 impl Member<'_> {

@@ -287,7 +287,7 @@ fn exchange_warning(problem: &Problem, mode: SplitMode) -> Option<String> {
 /// Says why the planner narrowed a model, or left layers on the CPU.
 fn conversion_warning(problem: &Problem, workload: &Workload, model: &ModelPlan) -> Option<String> {
     let name = &workload.name;
-    if model.options.host_layers > 0 {
+    if model.options.host_layers > problem.pinned_host_layers() {
         let what = if problem.options.pins_types() { "the types asked for" } else { "any allowed type" };
         return Some(format!(
             "{name} doesn't fit in {what}, so some of its layers go to the CPU, which is slow"

@@ -69,6 +69,8 @@ pub struct PlanOptions {
     pub output_type: Option<DType>,
     /// The position of the main device, which is then always used.
     pub main: Option<usize>,
+    /// The most layers that are on the devices. The first ones then run on the CPU, as do any others that don't fit.
+    pub card_layers: Option<usize>,
     /// How many layers' experts are in main memory. `None` leaves that open.
     pub host_experts: Option<usize>,
     /// Whether the CPU takes those as a share of every layer, or else has whole layers'. `None` takes the faster.
@@ -96,6 +98,7 @@ impl Default for PlanOptions {
             quant: None,
             output_type: None,
             main: None,
+            card_layers: None,
             host_experts: None,
             spreads_experts: None,
             reserve: Vec::new(),

@@ -96,14 +96,15 @@ impl<'a> Space<'a> {
     /// What a point has in main memory.
     pub fn on_host(&self, offload: Offload, offloaded: usize) -> OnHost {
         let pinned = self.problem.options.host_experts;
-        match offload {
-            Offload::Nothing => OnHost { layers: 0, experts: pinned.unwrap_or(0) },
-            Offload::Experts => OnHost { layers: 0, experts: offloaded },
+        let (layers, experts) = match offload {
+            Offload::Nothing => (0, pinned.unwrap_or(0)),
+            Offload::Experts => (0, offloaded),
             Offload::Layers => {
-                let experts = pinned.unwrap_or(if self.has_experts() { self.layers } else { 0 });
-                OnHost { layers: offloaded, experts: experts.saturating_sub(offloaded) }
+                (offloaded, pinned.unwrap_or(if self.has_experts() { self.layers } else { 0 }))
             }
-        }
+        };
+        let layers = layers.max(self.problem.pinned_host_layers());
+        OnHost { layers, experts: experts.saturating_sub(layers) }
     }
 
     pub fn has_experts(&self) -> bool {

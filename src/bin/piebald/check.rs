@@ -8,7 +8,11 @@ use piebald::{
 };
 use serde_json::{Value, json};
 
-use crate::{console, loading::open_devices, options::THREADS, values::count_in};
+use crate::{
+    console,
+    loading::open_devices,
+    values::{self, count_in},
+};
 
 /// Past this many, the failures surely share a cause, and only `--json` names the rest.
 const FAILURES_SHOWN: usize = 50;
@@ -35,7 +39,7 @@ pub struct Args {
     #[arg(long, value_name = "LEVEL")]
     simd: Option<SimdLevel>,
     /// The CPU's threads [default: one per core]
-    #[arg(short, long, allow_negative_numbers = true, value_parser = count_in(THREADS))]
+    #[arg(short, long, allow_negative_numbers = true, value_parser = values::threads)]
     threads: Option<usize>,
     /// Print one JSON object
     #[arg(long)]
@@ -99,7 +103,7 @@ impl Args {
 
     fn open(&self) -> Result<Context> {
         let mut options = ContextOptions::default();
-        (options.threads, options.simd) = (self.threads, self.simd);
+        (options.threads, options.simd) = (self.threads.filter(|&count| count > 0), self.simd);
         open_devices(self.devices.as_deref(), &options)
     }
 

@@ -5,7 +5,10 @@
 use std::{
     fmt::{self, Display},
     io::{self, Write},
-    sync::LazyLock,
+    sync::{
+        LazyLock,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
@@ -19,15 +22,17 @@ use tracing_subscriber::{
 /// The progress bars, which step aside for each line that is printed. They show only on a terminal.
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
-const STDOUT: &str = "standard output";
+static IS_CLOSED: AtomicBool = AtomicBool::new(false);
 
-/// Writes part of a result to stdout, at once.
+/// Writes part of a result to stdout, at once. A reader that has had enough, as `head` has, is no error: the command
+/// goes on to save and to check what it must.
 pub fn print(text: impl Display) -> Result<()> {
     let mut stdout = io::stdout().lock();
-    stdout
-        .write_all(text.to_string().as_bytes())
-        .and_then(|()| stdout.flush())
-        .map_err(|cause| Error::io(STDOUT, cause))
+    match stdout.write_all(text.to_string().as_bytes()).and_then(|()| stdout.flush()) {
+        Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => IS_CLOSED.store(true, Ordering::Relaxed),
+        written => written.map_err(|cause| Error::io("standard output", cause))?,
+    }
+    Ok(())
 }
 
 /// Writes a line of a result to stdout.
@@ -35,9 +40,9 @@ pub fn print_line(text: impl Display) -> Result<()> {
     print(format_args!("{text}\n"))
 }
 
-/// Whether `error` only says that the reader of stdout has had enough, as `head` does.
-pub fn is_closed_pipe(error: &Error) -> bool {
-    matches!(error, Error::Io { path, cause, .. } if path == STDOUT && cause.kind() == io::ErrorKind::BrokenPipe)
+/// Whether the reader of stdout has gone, so that work which only prints may stop.
+pub fn is_closed() -> bool {
+    IS_CLOSED.load(Ordering::Relaxed)
 }
 
 /// Writes a line to stderr. It may quote a file, so control characters are spelled out.

@@ -38,7 +38,7 @@ impl Args {
     pub fn run(self) -> Result<()> {
         let text = self.corpus.text()?;
         let model = self.model.open()?;
-        let chunks = self.corpus.chunks(&text, &model, &self.model.loading)?;
+        let chunks = self.corpus.chunks(text, &model, &self.model.loading)?;
         let (evaluation, weight_bytes) = evaluate(&model, &self.model.loading, &chunks)?;
         self.print(&evaluation, weight_bytes)?;
         let kl = evaluation.kl().value;

@@ -28,9 +28,9 @@ impl Args {
     pub fn run(self) -> Result<()> {
         let text = self.corpus.text()?;
         let model = self.model.open()?;
-        output::check("-o", &self.output, &model, &self.model, Some(&self.corpus.file))?;
+        output::check("-o", &self.output, self.model.inputs(&model).iter().chain([&self.corpus.file]))?;
 
-        let chunks = self.corpus.chunks(&text, &model, &self.model.loading)?;
+        let chunks = self.corpus.chunks(text, &model, &self.model.loading)?;
         let mut loading = self.model.loading.clone();
         // Importance describes the model as it is, so the planner is not to convert it.
         loading.fit.keep_types();

@@ -87,6 +87,9 @@ impl Args {
                 } else {
                     console::print_line(line)?
                 }
+                if console::is_closed() {
+                    return Ok(());
+                }
                 results.push(json!({
                     "type": dtype.name(),
                     "shape": shape,

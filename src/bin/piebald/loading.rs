@@ -17,6 +17,7 @@ use piebald::{
 use crate::{
     console, fit,
     options::{LoadOptions, ModelOptions},
+    output,
     speculation::Drafting,
     values,
 };
@@ -53,6 +54,12 @@ impl ModelOptions {
         Model::open(locate(&self.model)?, self.access())
     }
 
+    /// The files that no output may replace.
+    pub fn inputs(&self, model: &Model) -> Vec<PathBuf> {
+        let named = [&self.model].into_iter().chain(&self.loading.fit.imatrix).filter(|path| path.is_file());
+        named.cloned().chain(output::files_of(model)).collect()
+    }
+
     pub fn access(&self) -> Access {
         if self.no_mmap { Access::Read } else { Access::Map }
     }
@@ -87,8 +94,8 @@ impl LoadOptions {
 
     pub fn open_devices(&self) -> Result<Context> {
         let mut options = ContextOptions::default();
-        (options.threads, options.simd) = (self.threads, self.simd);
-        open_devices(self.devices.as_deref(), &options)
+        (options.threads, options.simd) = (self.threads.filter(|&count| count > 0), self.simd);
+        Context::open_with(&self.device_list(), &options)
     }
 }
 

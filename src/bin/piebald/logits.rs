@@ -30,7 +30,7 @@ impl Args {
         let tokens = parse_tokens(&self.tokens)?;
         let model = self.model.open()?;
         model.config().check_tokens(&tokens)?;
-        self.output.iter().try_for_each(|path| output::check("-o", path, &model, &self.model, None))?;
+        self.output.iter().try_for_each(|path| output::check("-o", path, &self.model.inputs(&model)))?;
         let logits = self.model.loading.load(Output::AllLogits, &model, tokens.len())?.all_logits(&tokens)?;
 
         let vocabulary = model.config().vocabulary;

@@ -12,6 +12,7 @@ mod fit;
 mod graph;
 mod imatrix;
 mod inspect;
+mod interrupt;
 mod kernels;
 mod loading;
 mod logits;
@@ -22,6 +23,7 @@ mod profiles;
 mod quantize;
 mod run;
 mod speculation;
+mod spellings;
 mod state;
 mod values;
 
@@ -73,7 +75,7 @@ enum Command {
 fn main() -> ExitCode {
     let cli: Cli = arguments::parse();
     console::show_library_messages(cli.verbose);
-    let outcome = match cli.command {
+    let outcome = interrupt::watch().and_then(|()| match cli.command {
         Command::Run(args) => args.run(),
         Command::Logits(args) => args.run(),
         Command::Bench(args) => args.run(),
@@ -87,12 +89,10 @@ fn main() -> ExitCode {
         Command::Graph(args) => args.run(),
         Command::Quantize(args) => args.run(),
         Command::Inspect(args) => args.run(),
-    };
-    match outcome {
-        Err(error) if !console::is_closed_pipe(&error) => {
-            console::note(format_args!("error: {error}"));
-            ExitCode::FAILURE
-        }
-        _ => ExitCode::SUCCESS,
+    });
+    if let Err(error) = &outcome {
+        console::note(format_args!("error: {error}"));
     }
+    interrupt::end_if_pending();
+    if outcome.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

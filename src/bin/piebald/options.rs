@@ -1,13 +1,13 @@
 //! The options of every command that loads a model, and what they mean to the library.
 
-use std::{env, ops::RangeInclusive, path::PathBuf, sync::Arc};
+use std::{env, path::PathBuf, sync::Arc};
 
 use clap::ValueEnum;
 use piebald::{
     CompileOptions, DType, Error, Exchange, Result, SimdLevel, SplitMode,
     engine::EngineOptions,
     io::SliceCache,
-    model::{Cache, MAX_CONTEXT, Model},
+    model::{Cache, Config, MAX_CONTEXT, Model},
     plan::PlanOptions,
 };
 
@@ -25,7 +25,7 @@ const SLICE_TYPES_VARIABLE: &str = "LLAMA_ARG_SPLIT_ROW_QUANT";
 #[derive(clap::Args)]
 #[command(next_help_heading = "Model")]
 pub struct ModelOptions {
-    /// A GGUF file, a Hugging Face folder, owner/repo or owner/repo/file.gguf
+    /// A GGUF file, a Hugging Face folder, owner/repo, owner/repo/file.gguf or owner/repo:QUANT, also -hf
     #[arg(short, long, default_value = DEFAULT_MODEL)]
     pub model: PathBuf,
     /// Read the files into memory instead of mapping them
@@ -59,15 +59,24 @@ pub struct LoadOptions {
     /// The place in --devices, from 0, of the one that runs what isn't split [default: 0]
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     pub main_gpu: Option<usize>,
-    /// The most tokens that the model can see [default: 4096, or what the command needs]
-    #[arg(short, long, value_name = "CONTEXT", allow_negative_numbers = true, value_parser = count_in(1..=MAX_CONTEXT))]
+    /// The most tokens that the model can see; 0 is as many as it was trained for [default: 4096, or what the command needs]
+    #[arg(short, long, value_name = "CONTEXT", allow_negative_numbers = true, value_parser = count_in(0..=MAX_CONTEXT))]
     pub ctx_size: Option<usize>,
-    /// The most tokens in one pass
+    /// The most tokens in one pass [default: 512]
     #[arg(short, long, value_name = "BATCH", allow_negative_numbers = true, value_parser = count_in(1..=MAX_CONTEXT))]
-    #[arg(default_value_t = EngineOptions::DEFAULT_BATCH)]
-    pub batch_size: usize,
+    batch_size: Option<usize>,
+    /// The same, also -ub; if both are given, the smaller counts
+    #[arg(long, value_name = "BATCH", allow_negative_numbers = true, value_parser = count_in(1..=MAX_CONTEXT))]
+    ubatch_size: Option<usize>,
+    /// The most layers to put on the cards, also -ngl; the rest run on the CPU [default: all that fit]
+    #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = values::gpu_layers)]
+    gpu_layers: Option<usize>,
+    /// Accepted for llama.cpp's sake, also -fa: attention is always computed that way
+    #[arg(long, value_name = "on|off|auto", num_args = 0..=1, default_missing_value = "on")]
+    #[arg(allow_negative_numbers = true, value_parser = values::switch)]
+    flash_attn: Option<bool>,
     /// The CPU's threads [default: one per core]
-    #[arg(short, long, allow_negative_numbers = true, value_parser = count_in(THREADS))]
+    #[arg(short, long, allow_negative_numbers = true, value_parser = values::threads)]
     pub threads: Option<usize>,
     /// The CPU's instruction set: portable, avx2, avx-vnni, avx512-bw, avx512 or neon [default: the best that it has]
     #[arg(long, value_name = "LEVEL")]
@@ -114,8 +123,6 @@ pub struct LoadOptions {
     #[arg(skip)]
     ignores_slice_types: bool,
 }
-
-pub const THREADS: RangeInclusive<usize> = 1..=1024;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Mode {
@@ -166,12 +173,30 @@ impl LoadOptions {
         [self.cache_type_k, self.cache_type_v].map(|own| own.unwrap_or(self.cache_type))
     }
 
+    /// What `-c` asks for.
+    pub fn context(&self, config: &Config) -> Option<usize> {
+        self.ctx_size
+            .map(|tokens| if tokens == 0 { config.trained_context.min(config.max_context) } else { tokens })
+    }
+
+    /// The devices, as the library takes them. `-ngl 0` keeps off the cards, unless some option names them.
+    pub fn device_list(&self) -> String {
+        let names_none = self.devices.is_none() && self.tensor_split.is_none() && self.main_gpu.is_none();
+        values::device_list(if self.gpu_layers == Some(0) && names_none {
+            Some("cpu")
+        } else {
+            self.devices.as_deref()
+        })
+    }
+
     pub fn session_options(&self, model: &Model, needed: usize, preferred: usize) -> Result<EngineOptions> {
         let config = model.config();
-        let mut cache = Cache::new(self.ctx_size.unwrap_or(preferred));
+        let batch =
+            self.batch_size.into_iter().chain(self.ubatch_size).min().unwrap_or(EngineOptions::DEFAULT_BATCH);
+        let mut cache = Cache::new(self.context(config).unwrap_or(preferred));
         let [keys, values] = self.cache_types();
         (cache.dtype, cache.value_dtype) = (keys, Some(values));
-        (cache.sequences, cache.window_batch) = (self.sequences.unwrap_or(1), self.batch_size);
+        (cache.sequences, cache.window_batch) = (self.sequences.unwrap_or(1), batch);
         cache.check(config)?;
         if needed > cache.context {
             let context = cache.context;
@@ -184,7 +209,7 @@ impl LoadOptions {
             ));
         }
         let mut options = EngineOptions::new(cache);
-        (options.batch, options.compile) = (self.batch_size, self.compile_options());
+        (options.batch, options.compile) = (batch, self.compile_options());
         self.fit.calibrate(&mut options)?;
         options.slice_cache = if self.no_cache { None } else { SliceCache::from_env()?.map(Arc::new) };
         Ok(options)
@@ -198,6 +223,10 @@ impl LoadOptions {
         }
         let mut options = PlanOptions::default();
         (options.mode, options.main) = (self.split_mode.pinned(), self.main_gpu);
+        options.card_layers = self.gpu_layers.filter(|_| self.device_list() != "cpu");
+        if self.flash_attn == Some(false) {
+            console::warn("-fa off has no effect: attention is always computed in one fused pass");
+        }
         options.shares = self.shares(count)?;
         options.slice_types = if self.ignores_slice_types { Vec::new() } else { self.slice_types(count)? };
         (options.quant, options.output_type) = (self.quant, self.output_type);

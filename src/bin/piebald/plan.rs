@@ -94,7 +94,7 @@ impl Args {
 
     fn rig(&self) -> Result<(Rig, PlanOptions)> {
         if let Some(path) = &self.rig {
-            let rig = read_rig(path, &values::device_list(self.loading.devices.as_deref()))?;
+            let rig = read_rig(path, &self.loading.device_list())?;
             let options = self.loading.plan_options(rig.devices().len())?;
             return Ok((rig, options));
         }

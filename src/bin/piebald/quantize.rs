@@ -10,7 +10,7 @@ use piebald::{
 };
 use serde_json::json;
 
-use crate::{console, loading, options, values};
+use crate::{console, loading, options, output, values};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -33,7 +33,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     imatrix: Option<PathBuf>,
     /// The CPU's threads [default: one per core]
-    #[arg(short, long, allow_negative_numbers = true, value_parser = values::count_in(options::THREADS))]
+    #[arg(short, long, allow_negative_numbers = true, value_parser = values::threads)]
     threads: Option<usize>,
     /// Read the files into memory instead of mapping them
     #[arg(long)]
@@ -56,6 +56,12 @@ impl Args {
             loading::locate(&self.model)?,
             if self.no_mmap { Access::Read } else { Access::Map },
         )?;
+        let mut inputs = output::files_of(&model);
+        // A GGUF file that was named, and is the whole model, may be converted in place.
+        if inputs.len() == 1 && output::is_same(&self.model, &self.output) {
+            inputs.clear();
+        }
+        output::check("-o", &self.output, inputs.iter().chain(&self.imatrix))?;
         let mut options = ExportOptions::default();
         (options.recipe, options.importance) = (self.quant, importance.as_ref());
         (options.output_type, options.embedding_type) = (self.output_type, self.token_embedding_type);

@@ -1,10 +1,6 @@
 //! `piebald run`: answers a prompt, streaming the text as it is generated.
 
-use std::{
-    hash::{BuildHasher, RandomState},
-    ops::ControlFlow,
-    path::PathBuf,
-};
+use std::{ops::ControlFlow, path::PathBuf};
 
 use piebald::{
     Error, Result,
@@ -15,11 +11,12 @@ use piebald::{
 use serde_json::json;
 
 use crate::{
-    console,
+    console, interrupt,
     options::ModelOptions,
     output,
     speculation::SpeculationOptions,
     state::{self, StateOptions},
+    values,
 };
 
 #[derive(clap::Args)]
@@ -38,7 +35,7 @@ pub struct Args {
     raw: bool,
     /// The most tokens to generate; -1 goes on until the answer ends or the context is full
     #[arg(short = 'n', long, visible_alias = "n-predict", value_name = "N", default_value_t = 256)]
-    #[arg(allow_negative_numbers = true, value_parser = clap::value_parser!(i64).range(-1..))]
+    #[arg(allow_negative_numbers = true, value_parser = clap::value_parser!(i64).range(-2..))]
     predict: i64,
     /// Go on past the end of the answer
     #[arg(long)]
@@ -62,13 +59,13 @@ struct Sampling {
     #[arg(long, value_name = "T", allow_negative_numbers = true)]
     temp: Option<f32>,
     /// Draw from the K likeliest tokens, or from all if 0 [default: 40]
-    #[arg(long, value_name = "K", allow_negative_numbers = true)]
+    #[arg(long, value_name = "K", allow_negative_numbers = true, value_parser = values::count_or_off(usize::MAX))]
     top_k: Option<usize>,
     /// Of those, draw from the fewest whose probabilities add up to P [default: 0.95]
     #[arg(long, value_name = "P", allow_negative_numbers = true)]
     top_p: Option<f32>,
-    /// The seed of the draws [default: random]
-    #[arg(short, long, value_name = "N", allow_negative_numbers = true)]
+    /// The seed of the draws [default: -1, a random one]
+    #[arg(short, long, value_name = "N", allow_negative_numbers = true, value_parser = values::seed)]
     seed: Option<u64>,
 }
 
@@ -76,8 +73,7 @@ impl Sampling {
     /// `saved`, or else a new sampler, with the options that were given.
     fn sampler(&self, saved: Option<&Sampler>) -> Result<Sampler> {
         let mut fresh = SamplerOptions::default();
-        // A seed of 32 bits survives JSON readers that hold every number as a double.
-        fresh.seed = RandomState::new().hash_one(()) >> 32;
+        fresh.seed = values::random_seed();
         let mut options = saved.map_or(fresh, Sampler::options);
         options.temperature = self.temp.unwrap_or(options.temperature);
         options.top_k = self.top_k.unwrap_or(options.top_k);
@@ -101,8 +97,9 @@ impl Args {
         let model = self.model.open()?;
         let drafting = self.speculation.open(self.model.access())?;
         if let Some(path) = &self.state.save_state {
-            let draft_files = drafting.draft.iter().flat_map(|draft| draft.file().paths());
-            output::check("--save-state", path, &model, &self.model, draft_files.chain(&self.file))?;
+            let draft_files = drafting.draft.iter().flat_map(output::files_of);
+            let inputs: Vec<_> = self.model.inputs(&model).into_iter().chain(draft_files).collect();
+            output::check("--save-state", path, inputs.iter().chain(&self.file))?;
         }
         let tokenizer = model.tokenizer()?;
         let saved = self.state.open(&model, self.model.loading.cache_types())?;
@@ -124,16 +121,21 @@ impl Args {
             loading.place(loading.open_devices()?, Output::LastLogits, &model, &drafting, sizes)?.load()?;
         saved.iter().try_for_each(|saved| session.restore(saved))?;
         self.state.check_save(&session, &sampler)?;
+        if self.state.save_state.is_some() {
+            interrupt::defer();
+        }
 
         let unread = &prompt[session.history().len()..];
         // All that a restored session has left to read may be the end of its answer.
         let has_ended = matches!(*unread, [last] if !session.history().is_empty() && tokenizer.is_end(last));
+        // A failure to print is reported once the state has been saved.
+        let mut shown = Ok(());
         let answer = if unread.is_empty() || (has_ended && !self.ignore_eos) {
             console::note("the saved answer is complete; give a prompt for the next turn");
-            self.show("\n")?;
+            shown = self.show("\n");
             None
         } else {
-            let answer = self.generate(&mut session, &tokenizer, &mut sampler, unread)?;
+            let answer = self.generate(&mut session, &tokenizer, &mut sampler, unread, &mut shown)?;
             summarize(unread, &answer);
             Some(answer)
         };
@@ -143,7 +145,7 @@ impl Args {
         let end = if let Some(Stop::End(token)) = stop { Some(token) } else { None };
         self.state.save(&mut session, &[&prompt, &tokens, end.as_slice()].concat(), &sampler)?;
         if !self.json {
-            return Ok(());
+            return shown;
         }
         console::print_line(json!({
             "text": tokenizer.decode(&tokens),
@@ -152,6 +154,7 @@ impl Args {
             "stop": match stop {
                 Some(Stop::Limit) => "limit",
                 Some(Stop::Context) => "context",
+                Some(Stop::Cancelled) => "interrupted",
                 _ => "end",
             },
             "seed": (!sampler.is_greedy()).then(|| sampler.options().seed),
@@ -205,6 +208,7 @@ impl Args {
         tokenizer: &Tokenizer,
         sampler: &mut Sampler,
         prompt: &[u32],
+        shown: &mut Result<()>,
     ) -> Result<Generated> {
         let mut options = GenerateOptions::default();
         options.limit = self.limit();
@@ -217,19 +221,22 @@ impl Args {
 
         let is_long = prompt.len() > session.options().batch;
         let mut bar = is_long.then(|| console::step_bar("reading the prompt", prompt.len() as u64));
-        let mut shown = Ok(());
         let answer = session.generate(prompt, sampler, &options, &mut |event| {
             match event {
                 Event::Read(tokens) => bar.iter().for_each(|bar| bar.set_position(tokens as u64)),
                 Event::Token(token) => {
                     bar = None;
-                    shown = self.show(&stream.push(token));
+                    *shown = self.show(&stream.push(token));
                 }
                 _ => {}
             }
-            if shown.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+            let is_over = shown.is_err() || console::is_closed() || interrupt::is_pending();
+            if is_over { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         })?;
-        shown.and_then(|()| self.show(&(stream.finish() + "\n"))).map(|()| answer)
+        if shown.is_ok() {
+            *shown = self.show(&(stream.finish() + "\n"));
+        }
+        Ok(answer)
     }
 
     fn show(&self, text: &str) -> Result<()> {
@@ -248,6 +255,7 @@ fn summarize(prompt: &[u32], answer: &Generated) {
     let ending = match answer.stop {
         Stop::Limit => ", stopped by -n",
         Stop::Context => ", stopped because the context (-c) is full",
+        Stop::Cancelled => ", interrupted",
         _ => "",
     };
     console::note(format_args!(

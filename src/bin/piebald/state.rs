@@ -8,11 +8,11 @@ use piebald::{
     model::{Message, Model, Sampler, SavedState, Session, Tokenizer},
 };
 
-use crate::values;
+use crate::{console, interrupt, values};
 
 #[derive(clap::Args)]
 pub struct StateOptions {
-    /// Save the KV cache, tokens and sampler when the run ends
+    /// Save the KV cache, tokens and sampler when the run ends, or is interrupted
     #[arg(long, value_name = "FILE")]
     pub save_state: Option<PathBuf>,
     /// Carry on from a saved state; a prompt, if given, is the next turn
@@ -47,6 +47,10 @@ impl StateOptions {
     /// Saves the session, if that was asked for. `tokens` start with its history.
     pub fn save(&self, session: &mut Session, tokens: &[u32], sampler: &Sampler) -> Result<()> {
         let Some(path) = &self.save_state else { return Ok(()) };
+        if interrupt::is_pending() {
+            console::note(format_args!("saving {}; a second Ctrl-C gives that up", path.display()));
+            return self.snapshot(session, &tokens[session.history().len()..], sampler)?.save(path);
+        }
         // With -n 0 the prompt is unread. Its last batch stays so, since rounding depends on where a
         // batch ends, and that one must end where an uninterrupted run's would.
         let (unread, batch) = (&tokens[session.history().len()..], session.options().batch);

@@ -1,6 +1,9 @@
 //! Parsers for the values of options. Each error gives the valid choices.
 
-use std::ops::RangeInclusive;
+use std::{
+    hash::{BuildHasher, RandomState},
+    ops::RangeInclusive,
+};
 
 use piebald::{DType, Error, Result, model::CACHE_TYPES};
 
@@ -12,7 +15,12 @@ pub fn items(list: &str) -> impl Iterator<Item = &str> {
 
 /// What `--devices` gave, as the library takes it.
 pub fn device_list(given: Option<&str>) -> String {
-    given.map_or("auto".into(), |list| items(list).collect::<Vec<_>>().join(","))
+    match given {
+        None => "auto".into(),
+        // llama.cpp's way to say "no card".
+        Some(list) if list.trim().eq_ignore_ascii_case("none") => "cpu".into(),
+        Some(list) => items(list).collect::<Vec<_>>().join(","),
+    }
 }
 
 /// The list that `flag` gave, which must have an item for each of `devices`.
@@ -44,6 +52,48 @@ pub fn count_in(range: RangeInclusive<usize>) -> impl Fn(&str) -> Result<usize, 
         let count = text.trim().parse().ok().filter(|count| range.contains(count));
         count.ok_or_else(|| format!("it must be a whole number from {} to {}", range.start(), range.end()))
     }
+}
+
+/// A count, or llama.cpp's -1, which means the same as 0.
+pub fn count_or_off(most: usize) -> impl Fn(&str) -> Result<usize, String> + Clone {
+    move |text| if text.trim() == "-1" { Ok(0) } else { count_in(0..=most)(text) }
+}
+
+/// A number of threads. 0 stands for one per core.
+pub fn threads(text: &str) -> Result<usize, String> {
+    count_or_off(1024)(text)
+}
+
+/// A number of layers. It has no limit for llama.cpp's `all` and `auto`, which it also spells -2 and -1.
+pub fn gpu_layers(text: &str) -> Result<usize, String> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "all" | "auto" | "-1" | "-2" => Ok(usize::MAX),
+        number => number.parse().map_err(|_| "it must be a number of layers, all or auto".into()),
+    }
+}
+
+/// Whether one of llama.cpp's switches is on or left to the program.
+pub fn switch(text: &str) -> Result<bool, String> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "on" | "enabled" | "true" | "1" | "auto" | "-1" => Ok(true),
+        "off" | "disabled" | "false" | "0" => Ok(false),
+        _ => Err("it must be on, off or auto".into()),
+    }
+}
+
+/// A seed. For -1 it is a random one.
+pub fn seed(text: &str) -> Result<u64, String> {
+    match text.trim() {
+        "-1" => Ok(random_seed()),
+        number => {
+            number.parse().map_err(|_| "it must be a whole number from 0 up, or -1 for a random one".into())
+        }
+    }
+}
+
+/// It has 32 bits, to survive JSON readers that hold every number as a double.
+pub fn random_seed() -> u64 {
+    RandomState::new().hash_one(()) >> 32
 }
 
 pub fn share(text: &str) -> Result<f64, String> {

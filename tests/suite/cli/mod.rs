@@ -6,6 +6,8 @@ mod fp8_checkpoint;
 mod granite;
 mod huggingface;
 mod inspect;
+mod llama_flags;
+mod lost_work;
 mod mistakes;
 mod mixtures;
 mod quantize;

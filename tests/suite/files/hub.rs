@@ -1,6 +1,11 @@
 //! Downloads, against a mock of the hub.
 
-use std::{fs, path::PathBuf, thread};
+use std::{
+    fs,
+    path::PathBuf,
+    thread,
+    time::{Duration, Instant},
+};
 
 use piebald::io::hub::{HubOptions, locate};
 
@@ -8,6 +13,10 @@ use super::{
     Scratch, assert_refused,
     mock_hub::{COMMIT, MockHub, etag},
     pattern,
+};
+use crate::support::{
+    command::{Piebald, piebald},
+    tiny::Tiny,
 };
 
 struct Setup {
@@ -40,6 +49,14 @@ impl Setup {
 
     fn locate(&self, model: &str) -> piebald::Result<PathBuf> {
         locate(model.as_ref(), &self.options, &mut |_| {})
+    }
+
+    /// The command, with this hub and a home of its own, in which `login` is the saved token.
+    fn command(&self, line: &str, login: &str) -> Piebald {
+        self.cache.write("token", login);
+        let mut line = piebald(line);
+        line.command.env_clear().env("HF_ENDPOINT", self.hub.endpoint()).env("HF_HOME", self.cache.root());
+        line
     }
 
     #[track_caller]
@@ -209,4 +226,90 @@ fn bad_options_are_named() {
     assert_refused(setup.locate("owner/repo"), &["roots.pem", "no PEM certificate"]);
     setup.options.endpoint = "mirror".into();
     assert_refused(setup.locate("owner/repo"), &["\"mirror\"", "http(s)"]);
+}
+
+#[test]
+fn a_rate_limit_is_waited_out_unless_it_is_too_long() {
+    let setup = Setup::with_model();
+    for header in [r#"RateLimit: "api";r=9;t=5000, "resolvers";r=0;t=4000"#, "Retry-After: 4000"] {
+        setup.hub.state().rate_limit = Some(header);
+        assert_refused(setup.locate("owner/repo"), &["429", "try again in 4000 s"]);
+    }
+    setup.hub.state().rate_limit = Some(r#"RateLimit: "resolvers";r=0;t=1"#);
+    let start = Instant::now();
+    setup.assert_downloads_model();
+    assert!(start.elapsed() >= Duration::from_secs(1));
+}
+
+fn with_gguf(name: &str) -> Setup {
+    let tiny = Tiny { layers: 1, width: 32, feed_forward: 32, head_size: 8, ..Tiny::new("llama") };
+    Setup::new(&[(name, &fs::read(tiny.write(Scratch::new().root())).unwrap())])
+}
+
+#[test]
+fn a_token_that_is_refused_is_named_and_a_public_model_comes_without_it() {
+    let setup = with_gguf("m.gguf");
+    let inspect = |login| setup.command("inspect owner/repo/m.gguf", login);
+    setup.hub.state().token = Some("secret");
+    let message =
+        inspect("expired").refuses(&["401", "the token has expired", "login saved in", "hf auth login"]);
+    assert!(!message.contains("HF_TOKEN"), "{message}");
+    inspect("secret").env("HF_TOKEN", "expired").refuses(&["401", "HF_TOKEN is still valid"]);
+
+    setup.hub.state().requests.clear();
+    let withheld = inspect("secret").env("HF_TOKEN", "secret").env("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1");
+    withheld.refuses(&["401", "unset HF_HUB_DISABLE_IMPLICIT_TOKEN"]);
+    assert!(setup.hub.state().requests.iter().all(|request| request.token.is_none()));
+
+    setup.hub.state().token = None;
+    let stderr = inspect("expired").succeeds().stderr;
+    assert_eq!(stderr.matches("warning: the hub refused the login saved in").count(), 1, "{stderr}");
+}
+
+#[test]
+fn a_tag_picks_the_file_that_llama_cpp_would() {
+    let names = [
+        "m-BF16.gguf",
+        "m-f16.gguf",
+        "m-IQ4_XS.gguf",
+        "m-Q4_0_4_4.gguf",
+        "m-UD-Q4_K_M.gguf",
+        "m.Q4_K_M.gguf",
+        "mmproj-F32.gguf",
+        "Q8_0/m-Q8_0-00001-of-00002.gguf",
+        "Q8_0/m-Q8_0-00002-of-00002.gguf",
+    ];
+    let mut setup = Setup::new(&names.map(|name| (name, name.as_bytes())));
+    let cases = [("Q8_0", 7), ("latest", 5), ("q4_k_m", 5), ("UD-Q4_K_M", 4), ("F16", 1), ("bf16", 0)];
+    let check = |setup: &Setup| {
+        for (tag, at) in cases {
+            assert_eq!(
+                fs::read_to_string(setup.locate(&format!("owner/repo:{tag}")).unwrap()).unwrap(),
+                names[at]
+            );
+        }
+    };
+    check(&setup);
+    for tag in ["Q4_0", "Q4_XS", "F32"] {
+        assert_refused(
+            setup.locate(&format!("owner/repo:{tag}")),
+            &[&format!("no {tag}"), "owner/repo/m-f16.gguf"],
+        );
+    }
+    setup.hub.state().requests.clear();
+    check(&setup);
+    setup.options.offline = true;
+    assert_refused(setup.locate("owner/repo:IQ4_XS"), &["owner/repo:IQ4_XS", "HF_HUB_OFFLINE"]);
+    assert!(setup.hub.state().requests.is_empty());
+
+    assert!(Setup::with_model().locate("owner/repo:latest").unwrap().join("config.json").exists());
+}
+
+#[test]
+fn llama_cpps_flags_name_models_on_the_hub() {
+    let setup = with_gguf("m-Q5_0.gguf");
+    for flags in ["-hf owner/repo", "-hf owner/repo:q5_0", "-hff m-Q5_0.gguf --hf-repo=owner/repo"] {
+        setup.command("logits --tokens 1", "").words(flags).succeeds();
+    }
+    setup.command("run -p a -hf owner/repo -hfd owner/repo:Q2_K", "").refuses(&["no Q2_K", "m-Q5_0.gguf"]);
 }

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use piebald::io::{escape, limits, read_json, read_text, write_npy};
+use piebald::io::{TextFile, escape, limits, read_json, read_text, write_npy};
 
 use super::{Scratch, assert_refused, fixture};
 
@@ -52,4 +52,22 @@ fn npy_files_are_those_that_numpy_writes() {
     write_npy(scratch.path("out.npy"), &[2, 3], &values).unwrap();
     assert_eq!(fs::read(scratch.path("out.npy")).unwrap(), fs::read(fixture("matrix.npy")).unwrap());
     assert_refused(write_npy(scratch.path("out.npy"), &[2, 2], &values), &["6 values", "[2, 2]"]);
+}
+
+#[test]
+fn the_start_of_a_text_may_end_at_any_byte() {
+    let scratch = Scratch::new();
+    let text = "aé\n😀\n日本\n";
+    let windows = format!("\u{FEFF}{}", text.replace('\n', "\r\n"));
+    for bytes in [windows.encode_utf16().flat_map(u16::to_le_bytes).collect(), windows.into_bytes()] {
+        let mut file = TextFile::open(scratch.write("text", &bytes)).unwrap();
+        for len in 2..bytes.len() - 1 {
+            let (start, is_whole) = file.start(len).unwrap();
+            assert!(
+                !is_whole && text.starts_with(&start) && start.len() < text.len(),
+                "{start:?} in {len} bytes"
+            );
+        }
+        assert_eq!(file.start(bytes.len()).unwrap(), (text.to_owned(), true));
+    }
 }
