@@ -6,6 +6,7 @@ mod export;
 mod gguf;
 mod jinja;
 mod json;
+mod long;
 mod sentencepiece;
 mod shield;
 mod stream;
@@ -155,8 +156,12 @@ impl Tokenizer {
         tokens
     }
 
-    /// The pipeline's own steps, with the `shield` taken away once the control tokens have been cut out.
     fn encode_pieces(&self, text: &str, shield: Option<&Shield>) -> Result<Vec<u32>> {
+        long::in_stretches(text, |stretch| self.encode_stretch(stretch, shield))
+    }
+
+    /// The pipeline's own steps, with the `shield` taken away once the control tokens have been cut out.
+    fn encode_stretch(&self, text: &str, shield: Option<&Shield>) -> Result<Vec<u32>> {
         let encode = || -> tokenizers::Result<Vec<u32>> {
             let added = self.pipeline.get_added_vocabulary();
             let mut pieces = added.extract_and_normalize(self.pipeline.get_normalizer(), text);

@@ -210,3 +210,32 @@ fn an_unknown_or_damaged_vocabulary_is_an_error() {
     assert_refused(without("tokenizer.ggml.pre"), &["tokenizer.ggml.pre is missing"]);
     assert_refused(without("tokenizer."), &["no tokenizer"]);
 }
+
+/// Such a text is encoded in stretches. Its one long word leaves no place to cut for a while.
+#[test]
+fn a_long_text_has_the_tokens_that_llama_cpp_gives_it_whole() {
+    let mut random = Random::new(5);
+    let mut mixed = |count| (0..count).map(|_| TEXTS[random.below(TEXTS.len())]).collect::<String>();
+    let text = [mixed(4000), "7".repeat(500), "unmergeable".repeat(7000), mixed(4000)].concat();
+    assert!(text.len() > 400_000);
+    for family in ["gpt-2", "llama-bpe", "sentencepiece"] {
+        let (folder, mut contents) = (scratch(), smallest().build());
+        match family {
+            "sentencepiece" => sentencepiece(&mut contents.metadata),
+            _ => eager_byte_pairs(&mut contents.metadata, family),
+        }
+        let path = contents.write(folder.path().join("model.gguf"));
+        let tokenizer = Model::open(&path, Access::Map).unwrap().tokenizer().unwrap();
+        let (ours, theirs) =
+            (tokenizer.encode_raw(&text).unwrap(), llama_cpp::tokenize(&path, &[&text]).remove(0));
+        let same = ours.iter().zip(&theirs).take_while(|(a, b)| a == b).count();
+        let around = |tokens: &[u32]| {
+            tokens[same.saturating_sub(5)..]
+                .iter()
+                .take(10)
+                .map(|&token| tokenizer.decode(&[token]))
+                .collect::<Vec<_>>()
+        };
+        assert!(ours == theirs, "{family}, token {same}: {:?} for {:?}", around(&ours), around(&theirs));
+    }
+}

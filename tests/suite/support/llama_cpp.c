@@ -8,7 +8,7 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { MAX_INPUT = 1 << 16 };
+enum { MAX_INPUT = 1 << 20 };
 
 static void log_errors(enum ggml_log_level level, const char *text, void *unused) {
     (void)unused;
