@@ -6,10 +6,11 @@ use std::{
     io::{self, Read},
     ops::Deref,
     path::Path,
-    sync::Arc,
+    sync::{Arc, Weak},
 };
 
 use memmap2::{Mmap, MmapMut};
+use parking_lot::Mutex;
 
 use crate::{Error, Result};
 
@@ -65,6 +66,20 @@ impl MappedBytes {
 
     fn whole(map: Mmap) -> Self {
         Self { start: 0, len: map.len(), map: Arc::new(map) }
+    }
+}
+
+/// Bytes that are made when they are needed, shared by all who hold a window of them, and freed with the last.
+#[derive(Debug, Default)]
+pub(crate) struct SharedCopy(Mutex<Weak<Mmap>>);
+
+impl SharedCopy {
+    /// `make` must give a whole map, not a window of one.
+    pub fn get_or_make(&self, make: impl FnOnce() -> Result<MappedBytes>) -> Result<MappedBytes> {
+        let mut held = self.0.lock();
+        let map = held.upgrade().map_or_else(|| make().map(|bytes| bytes.map), Ok)?;
+        *held = Arc::downgrade(&map);
+        Ok(MappedBytes { start: 0, len: map.len(), map })
     }
 }
 

@@ -14,6 +14,7 @@ use super::{
     FileTensor, Metadata, fp8, gguf, mxfp4, nvfp4, safetensors,
     shards::{self, Index},
     sniff,
+    streamed::OpenFile,
     tensor::{self, Header, Source, StoredType},
 };
 use crate::{Error, MappedBytes, Result};
@@ -29,6 +30,8 @@ pub enum Access {
     Read,
     /// Read names, types and shapes only. The file may end after its header.
     HeadersOnly,
+    /// Copy each tensor into memory when it is asked for, and keep it only while it is in use.
+    Stream,
 }
 
 /// The container that a [`TensorFile`] came in.
@@ -173,6 +176,19 @@ impl TensorFile {
         let stamp = stamp(path).map_err(|cause| Error::io(path, cause))?;
         let bytes = match access {
             Access::Map | Access::HeadersOnly => MappedBytes::open(path)?,
+            // The map serves for the header alone, and is gone on return.
+            Access::Stream => match MappedBytes::open(path) {
+                Ok(mapped) => {
+                    let file = OpenFile::open(path)?;
+                    let source = |offset, len| Ok(Source::Streamed(file.range(offset, len).into()));
+                    return Ok(Self {
+                        stamp,
+                        ..Self::from_header(path, parse(path, &mapped, true)?, source)?
+                    });
+                }
+                Err(unmappable) => MappedBytes::read(path)
+                    .inspect(|_| tracing::warn!("a file that can't be mapped is read whole: {unmappable}"))?,
+            },
             Access::Read => {
                 // Refuse a damaged file before spending memory on it, where it can be mapped at all.
                 if let Ok(mapped) = MappedBytes::open(path) {
@@ -185,8 +201,18 @@ impl TensorFile {
     }
 
     pub(super) fn from_bytes(path: &Path, bytes: &MappedBytes, with_data: bool) -> Result<Self> {
-        let (format, header) = parse(path, bytes, with_data)?;
-        let (metadata, tensors) = header.into_parts(path, with_data.then_some(bytes))?;
+        let source = |offset, len| {
+            if with_data { bytes.window(offset, len).map(Source::Window) } else { Ok(Source::Absent) }
+        };
+        Self::from_header(path, parse(path, bytes, with_data)?, source)
+    }
+
+    fn from_header(
+        path: &Path,
+        (format, header): (Format, Header),
+        source: impl Fn(usize, usize) -> Result<Source>,
+    ) -> Result<Self> {
+        let (metadata, tensors) = header.into_parts(path, source)?;
         let paths = vec![path.to_owned()];
         let mut file = Self {
             format,
@@ -289,12 +315,12 @@ fn hash_tensor(tensor: &FileTensor) -> Result<u128> {
         hasher.update(&[0]);
     }
     tensor.shape.iter().for_each(|&size| hasher.update(&(size as u64).to_le_bytes()));
-    hasher.update(tensor.window()?);
+    hasher.update(&tensor.window()?);
     match &tensor.source {
-        Source::Scaled(scaled) => hasher.update(scaled.scales.window()?),
-        Source::Mxfp4(halves) => hasher.update(halves.scales.window()?),
-        Source::Multiplied(multiplied) => hasher.update(multiplied.factors.window()?),
-        Source::Absent | Source::Window(_) => {}
+        Source::Scaled(scaled) => hasher.update(&scaled.scales.window()?),
+        Source::Mxfp4(halves) => hasher.update(&halves.scales.window()?),
+        Source::Multiplied(multiplied) => hasher.update(&multiplied.factors.window()?),
+        Source::Absent | Source::Window(_) | Source::Streamed(_) => {}
     }
     Ok(hasher.digest128())
 }

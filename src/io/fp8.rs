@@ -98,7 +98,7 @@ impl Scaled {
     pub fn pack(&self, joined: &FileTensor) -> Result<MappedBytes> {
         let (dtype, codes) = (joined.dtype()?, self.codes.window()?);
         MappedBytes::filled(joined.len, |packed| {
-            fp8::assemble(dtype, codes, joined.shape[0], &self.grid, packed)
+            fp8::assemble(dtype, &codes, joined.shape[0], &self.grid, packed)
                 .map_err(|error| joined.error(error))
         })
     }

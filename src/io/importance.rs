@@ -196,7 +196,7 @@ impl Importance {
 
 fn read_floats(tensor: &FileTensor) -> Result<Vec<f32>> {
     match tensor.dtype() {
-        Ok(DType::F32) => Ok(floats(tensor.window()?)),
+        Ok(DType::F32) => Ok(floats(&tensor.window()?)),
         _ => Err(tensor.error(format!("it should be f32, not {}", tensor.type_name()))),
     }
 }

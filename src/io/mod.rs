@@ -22,6 +22,7 @@ mod shards;
 mod slice_cache;
 mod snapshot;
 mod sniff;
+mod streamed;
 mod tensor;
 mod text;
 

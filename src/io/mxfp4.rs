@@ -62,7 +62,8 @@ fn join(codes: &FileTensor, scales: &FileTensor) -> Result<FileTensor> {
 impl Halves {
     /// ggml's blocks. A checkpoint's byte holds two neighbouring codes, and ggml's two that are half a block apart.
     pub fn pack(&self, joined: &FileTensor) -> Result<MappedBytes> {
-        let (codes, scales) = (self.codes.window()?.as_chunks::<CODE_BYTES>().0, self.scales.window()?);
+        let (codes, scales) = (self.codes.window()?, self.scales.window()?);
+        let codes = codes.as_chunks::<CODE_BYTES>().0;
         MappedBytes::filled(joined.len, |packed| {
             let blocks = packed.as_chunks_mut::<{ 1 + CODE_BYTES }>().0;
             blocks.par_iter_mut().zip(codes).zip(&scales[..]).with_min_len(BAND).for_each(

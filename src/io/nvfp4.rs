@@ -44,7 +44,7 @@ pub(super) fn join_all(file: &TensorFile) -> Result<Vec<FileTensor>> {
 impl Multiplied {
     pub fn convert(&self, out: &mut [u8]) -> Result<()> {
         let mut factors = vec![0.0_f32; self.factors.byte_len() / size_of::<f32>()];
-        dtype::decode(DType::F32, self.factors.window()?, 1, &mut factors)?;
+        dtype::decode(DType::F32, &self.factors.window()?, 1, &mut factors)?;
         if let Some(factor) = factors.iter().find(|factor| !factor.is_finite()) {
             return Err(self.factors.error(format!("it holds {factor}, but factors must be finite")));
         }

@@ -8,6 +8,7 @@ use super::{
     fp8::Scaled,
     mxfp4::Halves,
     nvfp4::Multiplied,
+    streamed::Streamed,
 };
 use crate::{DType, Error, MappedBytes, Result, dtype::foreign::Foreign};
 
@@ -35,6 +36,7 @@ pub(super) enum Source {
     /// Only the header was read.
     Absent,
     Window(MappedBytes),
+    Streamed(Arc<Streamed>),
     Scaled(Arc<Scaled>),
     Mxfp4(Arc<Halves>),
     Multiplied(Arc<Multiplied>),
@@ -93,7 +95,7 @@ impl FileTensor {
         match &self.source {
             Source::Scaled(scaled) => return scaled.pack(self),
             Source::Mxfp4(halves) => return halves.pack(self),
-            Source::Absent | Source::Window(_) | Source::Multiplied(_) => {}
+            Source::Absent | Source::Window(_) | Source::Streamed(_) | Source::Multiplied(_) => {}
         }
         let window = self.window()?;
         if let StoredType::Converted(foreign) = self.stored {
@@ -102,25 +104,26 @@ impl FileTensor {
             return MappedBytes::filled(len, |out| match &self.source {
                 Source::Multiplied(multiplied) => multiplied.convert(out),
                 _ => {
-                    (foreign.convert)(window, out);
+                    (foreign.convert)(&window, out);
                     Ok(())
                 }
             });
         }
         if window.as_ptr().addr().is_multiple_of(self.alignment()) {
-            return Ok(window.clone());
+            return Ok(window);
         }
         tracing::debug!("copying tensor {:?}, which its file leaves misaligned", self.name);
         MappedBytes::filled(window.len(), |copy| {
-            copy.copy_from_slice(window);
+            copy.copy_from_slice(&window);
             Ok(())
         })
     }
 
     /// The bytes as they lie in the file.
-    pub(super) fn window(&self) -> Result<&MappedBytes> {
+    pub(super) fn window(&self) -> Result<MappedBytes> {
         match &self.source {
-            Source::Window(window) => Ok(window),
+            Source::Window(window) => Ok(window.clone()),
+            Source::Streamed(streamed) => streamed.bytes(),
             Source::Scaled(scaled) => scaled.codes.window(),
             Source::Mxfp4(halves) => halves.codes.window(),
             Source::Multiplied(multiplied) => multiplied.blocks.window(),
@@ -233,15 +236,15 @@ impl<'a> Header<'a> {
         }
     }
 
-    /// The tensors, as windows of `bytes` if that is given.
-    pub fn into_parts(self, path: &Path, bytes: Option<&MappedBytes>) -> Result<(Metadata, Vec<FileTensor>)> {
+    /// The tensors, each with the `source` of its offset in the file and its length.
+    pub fn into_parts(
+        self,
+        path: &Path,
+        source: impl Fn(usize, usize) -> Result<Source>,
+    ) -> Result<(Metadata, Vec<FileTensor>)> {
         let path = Arc::<Path>::from(path);
         let tensors = self.entries.into_iter().map(|Entry { name, stored, shape, offset, len }| {
-            let source = match bytes {
-                Some(bytes) if len == 0 => Source::Window(bytes.window(0, 0)?),
-                Some(bytes) => Source::Window(bytes.window(self.data_start + offset, len)?),
-                None => Source::Absent,
-            };
+            let source = source(if len == 0 { 0 } else { self.data_start + offset }, len)?;
             Ok(FileTensor { path: Arc::clone(&path), name: name.into_owned(), stored, shape, len, source })
         });
         Ok((self.metadata, tensors.collect::<Result<_>>()?))

@@ -61,7 +61,7 @@ impl ModelOptions {
     }
 
     pub fn access(&self) -> Access {
-        if self.no_mmap { Access::Read } else { Access::Map }
+        if self.no_mmap { Access::Stream } else { Access::Map }
     }
 }
 

@@ -28,7 +28,7 @@ pub struct ModelOptions {
     /// A GGUF file, a Hugging Face folder, owner/repo, owner/repo/file.gguf or owner/repo:QUANT, also -hf
     #[arg(short, long, default_value = DEFAULT_MODEL)]
     pub model: PathBuf,
-    /// Read the files into memory instead of mapping them
+    /// Read each tensor when it is needed, instead of mapping the files
     #[arg(long)]
     pub no_mmap: bool,
     #[command(flatten)]

@@ -35,7 +35,7 @@ pub struct Args {
     /// The CPU's threads [default: one per core]
     #[arg(short, long, allow_negative_numbers = true, value_parser = values::threads)]
     threads: Option<usize>,
-    /// Read the files into memory instead of mapping them
+    /// Read each tensor when it is needed, instead of mapping the files
     #[arg(long)]
     no_mmap: bool,
     /// Print one JSON object, with each tensor's type
@@ -54,7 +54,7 @@ impl Args {
         let importance = self.imatrix.as_ref().map(Importance::open).transpose()?;
         let model = Model::open(
             loading::locate(&self.model)?,
-            if self.no_mmap { Access::Read } else { Access::Map },
+            if self.no_mmap { Access::Stream } else { Access::Map },
         )?;
         let mut inputs = output::files_of(&model);
         // A GGUF file that was named, and is the whole model, may be converted in place.

@@ -152,7 +152,7 @@ impl Snapshot {
         let Some(size) = narrowed_size(piece, stored) else { return stored.data() };
         let bytes = stored.window()?;
         MappedBytes::filled(bytes.len() / size * piece.dtype.block_bytes(), |wide| {
-            narrow::widen(piece.dtype, size, bytes, wide);
+            narrow::widen(piece.dtype, size, &bytes, wide);
             Ok(())
         })
     }
@@ -222,7 +222,7 @@ fn check_sums(file: &TensorFile, bytes: &[u8]) -> Result<()> {
     };
     let (sums, tensors) = match file.tensors().split_last() {
         Some((sums, tensors)) if sums.name() == CHECKSUMS && sums.byte_len() == 16 * (1 + tensors.len()) => {
-            (bytemuck::pod_collect_to_vec::<u8, u128>(sums.window()?), tensors)
+            (bytemuck::pod_collect_to_vec::<u8, u128>(&sums.window()?), tensors)
         }
         _ => return Err(damaged("the header")),
     };
@@ -232,7 +232,11 @@ fn check_sums(file: &TensorFile, bytes: &[u8]) -> Result<()> {
         return Err(damaged("the header"));
     }
     tensors.par_iter().zip(&sums[1..]).try_for_each(|(tensor, &sum)| {
-        if xxh3_128(tensor.window()?) == sum { Ok(()) } else { Err(damaged(&format!("{:?}", tensor.name()))) }
+        if xxh3_128(&tensor.window()?) == sum {
+            Ok(())
+        } else {
+            Err(damaged(&format!("{:?}", tensor.name())))
+        }
     })
 }
 

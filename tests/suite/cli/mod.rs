@@ -8,6 +8,7 @@ mod huggingface;
 mod inspect;
 mod llama_flags;
 mod lost_work;
+mod memory;
 mod mistakes;
 mod mixtures;
 mod quantize;

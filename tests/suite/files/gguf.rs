@@ -105,7 +105,7 @@ fn every_kind_of_value_is_read() {
 #[test]
 fn any_alignment_and_access_gives_exact_bytes() {
     for name in ["values.gguf", "aligned_16.gguf", "aligned_64.gguf"] {
-        for access in [Access::Map, Access::Read] {
+        for access in [Access::Map, Access::Read, Access::Stream] {
             assert_odd_tensors(&TensorFile::open(fixture(name), access).unwrap());
         }
     }
@@ -276,7 +276,7 @@ fn faults_and_excesses_are_refused_in_little_memory() {
             (endless.0.len() + 8 * limits::ARRAY_LEN) as u64,
         )
         .unwrap();
-        for access in [Access::Map, Access::Read] {
+        for access in [Access::Map, Access::Read, Access::Stream] {
             assert_refused(TensorFile::open(&path, access), &["limit of 64 MiB"]);
         }
     });
@@ -335,4 +335,18 @@ fn the_writer_leaves_nothing_unless_the_file_is_whole() {
     writer.write(&[0; 5]).unwrap();
     assert_refused(writer.finish(), &["still needs 3 bytes"]);
     assert!(scratch.names().is_empty());
+}
+
+#[test]
+fn a_streamed_tensor_is_shared_while_it_is_held_and_never_read_from_a_changed_file() {
+    let scratch = Scratch::new();
+    let bytes = Raw::new(1, 0).tensor("t", &[2], 0, 0).data(32, &pattern(8, 1)).0;
+    let path = scratch.write("streamed.gguf", &bytes);
+    let file = TensorFile::open(&path, Access::Stream).unwrap();
+    let data = || file.tensors()[0].data();
+    let held = data().unwrap();
+    fs::write(&path, &bytes[..bytes.len() - 1]).unwrap();
+    assert_eq!((data().unwrap().as_ptr(), &held[..]), (held.as_ptr(), &pattern(8, 1)[..]));
+    drop(held);
+    assert_refused(data(), &["streamed.gguf", "has been changed"]);
 }
