@@ -25,11 +25,13 @@ pub fn watch() -> Result<()> {
     let watched = [SIGINT, SIGTERM].into_iter().chain((!is_under_nohup).then_some(SIGHUP));
     let mut signals = signal_hook::iterator::Signals::new(watched).map_err(failure)?;
     let serve = move || {
-        let mut first = None;
+        let mut first = Instant::now();
         for signal in signals.forever() {
-            PENDING.store(signal, SeqCst);
+            if PENDING.swap(signal, SeqCst) == 0 {
+                first = Instant::now();
+            }
             // `timeout` and a closing terminal send one signal twice, which is no second Ctrl-C.
-            let is_second = first.get_or_insert_with(Instant::now).elapsed() > Duration::from_millis(500);
+            let is_second = first.elapsed() > Duration::from_millis(500);
             if is_second || !IS_DEFERRED.load(SeqCst) {
                 end_if_pending();
             }

@@ -143,11 +143,12 @@ impl Args {
             answer.as_ref().map_or([0; 3], |own| [own.drafted, own.accepted, own.passes]);
         let (tokens, stop) = answer.map_or((Vec::new(), None), |own| (own.tokens, Some(own.stop)));
         let end = if let Some(Stop::End(token)) = stop { Some(token) } else { None };
-        self.state.save(&mut session, &[&prompt, &tokens, end.as_slice()].concat(), &sampler)?;
+        let kept = self.state.save(&mut session, &[&prompt, &tokens, end.as_slice()].concat(), &sampler);
         if !self.json {
-            return shown;
+            return kept.and(shown);
         }
-        console::print_line(json!({
+        // A state that can't be saved doesn't cost the answer too.
+        kept.and(console::print_line(json!({
             "text": tokenizer.decode(&tokens),
             "prompt_tokens": prompt,
             "tokens": tokens,
@@ -161,7 +162,7 @@ impl Args {
             "drafted": drafted,
             "accepted": accepted,
             "passes": passes,
-        }))
+        })))
     }
 
     fn limit(&self) -> Option<usize> {

@@ -74,6 +74,16 @@ fn a_state_is_saved_when_stdout_is_closed_or_full() {
 }
 
 #[test]
+fn an_answer_is_printed_though_its_state_cannot_be_saved() {
+    let folder = scratch();
+    let run = piebald("run --raw -p a -n 3 --ignore-eos --json --save-state /dev/full")
+        .model(small().write(&folder));
+    let finished = run.fails();
+    assert_eq!(finished.json()["tokens"].as_array().unwrap().len(), 3);
+    assert!(finished.stderr.contains("error: /dev/full"), "{}", finished.stderr);
+}
+
+#[test]
 fn a_gate_fails_though_stdout_is_closed() {
     let folder = scratch();
     let (model, text) = (small().write(&folder), folder.path().join("text"));

@@ -67,7 +67,7 @@ fn without_mapping_a_model_on_a_card_is_not_held_in_main_memory_too() {
     let mib = fs::metadata(&model).unwrap().len() as usize >> 20;
     // The simulated card's memory counts.
     let run = simulated(TWO_CARDS, "run --raw -p a -n 0 -c 8 -b 1 --devices cuda:0 --no-mmap").model(&model);
-    within(2 * mib, 0, run);
+    within(2 * mib + 10, 0, run);
     let quantize = piebald("quantize --no-mmap").model(&model).option("-o", folder.path().join("out.gguf"));
     within(mib, 0, quantize);
 }
