@@ -80,9 +80,9 @@ KERNEL void convert(const CopyParams p) {
             value = from_type <= TYPE_BF16 ? load_float(from_type, from)
                                            : load_value(from_type, p.from.packed, rows.from, p.extent.len, i);
         }
-        if (to_type <= TYPE_BF16) store_float(to_type, to, value);
-        else if (to_type == TYPE_Q8_0) store_q8_0(rows.to, i, value);
-        else if (to_type == TYPE_Q4_0) store_q4_0(rows.to, i, value);
+        if (to_type <= TYPE_BF16) store_value(to_type, to, value, p.scatter);
+        else if (to_type == TYPE_Q8_0) store_q8_0(rows.to, i, value, p.scatter);
+        else if (to_type == TYPE_Q4_0) store_q4_0(rows.to, i, value, p.scatter);
         else store_integer(to_type, to, to_integer(to_type, value));
     }
 }

@@ -76,9 +76,10 @@ KERNEL void rope(const RopeParams p) {
             if (job.hadamard) value = hadamard(job, value);
             if (i >= job.len) continue;
             const uint64_t out = row_of(job.out, head, row, batch);
-            if (job.out_type == TYPE_Q8_0) store_q8_0(out, i, value);
-            else if (job.out_type == TYPE_Q4_0) store_q4_0(out, i, value);
-            else store_float(job.out_type, out + static_cast<uint64_t>(i) * (job.out_type == TYPE_F32 ? 4 : 2), value);
+            const uint64_t offset = static_cast<uint64_t>(i) * (job.out_type == TYPE_F32 ? 4 : 2);
+            if (job.out_type == TYPE_Q8_0) store_q8_0(out, i, value, job.indices);
+            else if (job.out_type == TYPE_Q4_0) store_q4_0(out, i, value, job.indices);
+            else store_value(job.out_type, out + offset, value, job.indices);
         }
     }
 }

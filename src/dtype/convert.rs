@@ -22,8 +22,8 @@ const PIECE: usize = 1 << 14;
 /// and integers become integers as with `as`, without passing through a float.
 ///
 /// # Errors
-/// As for [`encode`](super::encode); and if `to` is quantised and a value is NaN, infinite or too
-/// large for its scales. The error names the first such value, and `out` is then unspecified.
+/// As for [`encode`](super::encode); if `to` is quantised and a value is NaN, infinite or too large for its
+/// scales; and if a finite value would become an infinite `f16` or `bf16`. The error names the first such value, and `out` is then unspecified.
 pub fn convert(
     from: DType,
     bytes: &[u8],
@@ -140,21 +140,49 @@ impl Conversion {
         if peak <= limit {
             return Ok(());
         }
-        let index = values.iter().take_while(|value| value.abs() <= limit).count();
+        // A float holds NaN and infinity as they are.
+        let is_refused =
+            |value: &f32| if value.is_finite() { value.abs() > limit } else { !self.to.is_float() };
+        let Some(index) = values.iter().position(is_refused) else { return Ok(()) };
         let (row, column) = ((start + index) / self.row_len, (start + index) % self.row_len);
         Err(Error::Invalid(format!(
-            "can't quantise to {}: the value in row {row}, column {column} is {:e}, and it holds only \
+            "can't {} to {}: the value in row {row}, column {column} is {:e}, and it holds only \
              finite values up to {limit:e}",
-            self.to, values[index]
+            if self.to.is_float() { "convert" } else { "quantise" },
+            self.to,
+            values[index]
         )))
     }
 }
 
-/// A magnitude that a quantised type holds with either sign.
+/// Makes NaN of what `bytes`, the encoding of `values`, couldn't hold. Otherwise `q4_0` would have its greatest value
+/// there, and `f16` and `q8_0` an infinity, which attention may take for a hidden key. No cache has another type
+/// that could overflow.
+pub(crate) fn mark_overflow(dtype: DType, values: &[f32], bytes: &mut [u8]) {
+    let Some(limit) =
+        largest_value(dtype).filter(|_| matches!(dtype, DType::F16 | DType::Q8_0 | DType::Q4_0))
+    else {
+        return;
+    };
+    if plain::peak(values) <= limit {
+        return;
+    }
+    let is_held = |value: &f32| value.abs() <= limit || (dtype == DType::F16 && value.is_infinite());
+    for (values, block) in values.chunks(dtype.block_len()).zip(bytes.chunks_mut(dtype.block_bytes())) {
+        if !values.iter().all(is_held) {
+            block[..2].copy_from_slice(&half::f16::NAN.to_le_bytes());
+        }
+    }
+}
+
+/// A magnitude that a type holds with either sign, unless it holds every `f32` or is an integer.
 fn largest_value(dtype: DType) -> Option<f32> {
     match_type! { dtype,
         B => Some(<B as Quantize>::LARGEST),
         DType::FP8 | DType::FP8_UE8M0 => Some(1e38),
-        DType::F32 | DType::F16 | DType::BF16 | DType::I8 | DType::I16 | DType::I32 | DType::I64 => None,
+        // The greatest values that round to finite ones.
+        DType::F16 => Some(65_520_f32.next_down()),
+        DType::BF16 => Some(f32::from_bits(0x7f7f_7fff)),
+        DType::F32 | DType::I8 | DType::I16 | DType::I32 | DType::I64 => None,
     }
 }

@@ -23,6 +23,14 @@ pub(crate) struct Foreign {
     pub convert: fn(&[u8], &mut [u8]),
 }
 
+impl Foreign {
+    /// Whether converting gave an infinite scale, as the `f32` ones of `q8_k` and `nvfp4` may in `q8_0`.
+    pub fn has_overflowed(&self, converted: &[u8]) -> bool {
+        self.target == DType::Q8_0
+            && converted.chunks(size_of::<BlockQ8_0>()).any(|block| half(block, 0).is_infinite())
+    }
+}
+
 impl PartialEq for Foreign {
     fn eq(&self, other: &Self) -> bool {
         self.id == other.id

@@ -12,6 +12,7 @@ mod types;
 
 pub use codec::{decode, encode};
 pub use convert::convert;
+pub(crate) use convert::mark_overflow;
 pub use sample::encode_or_imitate;
 pub(crate) use types::match_type;
 pub use types::{DType, Element};

@@ -98,8 +98,9 @@ impl Sampler {
         if let Some((token, logit)) =
             logits.clone().find(|&(_, logit)| logit.is_nan() || logit == f32::INFINITY)
         {
-            let reason =
-                format!("the model gave token {token} a logit of {logit}; its weights may be damaged");
+            let reason = format!(
+                "the model gave token {token} a logit of {logit}; its weights may be damaged, or its keys and values too large for any cache but f32"
+            );
             return Err(Error::Invalid(reason));
         }
         let ranked = likeliest(logits, self.kept());

@@ -3,6 +3,7 @@
 use std::{
     fs::File,
     io::{self, Read, Seek, SeekFrom},
+    ops::Range,
     path::{Path, PathBuf},
     sync::Arc,
     time::SystemTime,
@@ -57,6 +58,11 @@ impl OpenFile {
 }
 
 impl Streamed {
+    /// Reads only a `range` of it.
+    pub fn part(&self, range: Range<usize>) -> Result<MappedBytes> {
+        self.file.read(self.offset + range.start, range.len())
+    }
+
     pub fn bytes(&self) -> Result<MappedBytes> {
         self.copy.get_or_make(|| self.file.read(self.offset, self.len))
     }

@@ -1,6 +1,6 @@
 //! A tensor in a file, described alike for GGUF and safetensors.
 
-use std::{borrow::Cow, collections::HashSet, path::Path, sync::Arc};
+use std::{borrow::Cow, collections::HashSet, ops::Range, path::Path, sync::Arc};
 
 use super::{
     Metadata,
@@ -101,11 +101,15 @@ impl FileTensor {
         if let StoredType::Converted(foreign) = self.stored {
             let len =
                 byte_len(foreign.target, &self.shape).ok_or_else(|| self.error("it is impossibly large"))?;
-            return MappedBytes::filled(len, |out| match &self.source {
-                Source::Multiplied(multiplied) => multiplied.convert(out),
-                _ => {
-                    (foreign.convert)(&window, out);
-                    Ok(())
+            return MappedBytes::filled(len, |out| {
+                match &self.source {
+                    Source::Multiplied(multiplied) => multiplied.convert(out)?,
+                    _ => (foreign.convert)(&window, out),
+                }
+                match foreign.has_overflowed(out) {
+                    true => Err(self
+                        .error(format!("it has values too large for {}, as which it runs", foreign.target))),
+                    false => Ok(()),
                 }
             });
         }
@@ -133,6 +137,31 @@ impl FileTensor {
                 self.path.display()
             ))),
         }
+    }
+
+    /// A `range` of the [`window`](Self::window), cut off at its end. No other bytes are read.
+    pub(super) fn part(&self, range: Range<usize>) -> Result<MappedBytes> {
+        let [start, end] = [range.start, range.end].map(|at| at.min(self.len));
+        match &self.source {
+            Source::Streamed(streamed) => streamed.part(start..end),
+            _ => self.window()?.window(start, end - start),
+        }
+    }
+
+    /// Whether `other` has the same type, shape and bytes. Bytes that can't be read, as when only headers were, count
+    /// as the same.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        const PART: usize = 1 << 22;
+        let are_same = |own: Result<MappedBytes>, others: Result<MappedBytes>| {
+            own.ok().zip(others.ok()).is_none_or(|(own, others)| own[..] == others[..])
+        };
+        (&self.stored, &self.shape) == (&other.stored, &other.shape)
+            && match self.source {
+                Source::Streamed(_) => (0..self.len)
+                    .step_by(PART)
+                    .all(|at| are_same(self.part(at..at + PART), other.part(at..at + PART))),
+                _ => are_same(self.data(), other.data()),
+            }
     }
 
     pub(super) fn error(&self, reason: impl std::fmt::Display) -> Error {

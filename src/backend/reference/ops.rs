@@ -128,7 +128,11 @@ fn set_rows(values: &View, indices: &View, first_row: usize, table: &View) -> Re
     for [i, a, b] in values.rows() {
         let index = indices.integers(indices.repeated([a, b, 0]))?[i];
         if let Some(row) = row_named(index, first_row, table.shape[1]) {
-            table.set_row([row, a, b], values.row([i, a, b])?)?;
+            let values: Vec<f32> = values.row([i, a, b])?.into_iter().map(|value| value as f32).collect();
+            let mut bytes = vec![0; table.row_bytes()];
+            dtype::encode(table.dtype, &values, table.shape[0], None, &mut bytes)?;
+            dtype::mark_overflow(table.dtype, &values, &mut bytes);
+            table.set_bytes([row, a, b], &bytes)?;
         }
     }
     Ok(())

@@ -33,6 +33,10 @@ impl Args {
         self.output.iter().try_for_each(|path| output::check("-o", path, &self.model.inputs(&model)))?;
         let logits = self.model.loading.load(Output::AllLogits, &model, tokens.len())?.all_logits(&tokens)?;
 
+        if !logits.iter().all(|logit| logit.is_finite()) {
+            console::warn("some of the logits are not finite numbers; the model's weights may be damaged");
+        }
+
         let vocabulary = model.config().vocabulary;
         if let Some(path) = &self.output {
             io::write_npy(path, &[tokens.len(), vocabulary], &logits)?;

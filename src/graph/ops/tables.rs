@@ -18,6 +18,8 @@ impl Graph {
     ///
     /// The indices should differ from one another. One outside the table is an error from `set_input` if the
     /// indices are an input. A computed one is skipped.
+    ///
+    /// A finite value that is too large for a table of `f16`, `q8_0` or `q4_0` becomes NaN.
     pub fn set_rows(&mut self, table: NodeId, values: NodeId, indices: NodeId) -> Result<NodeId> {
         self.add_op(Op::SetRows { first_row: 0, skips: false }, &[values, indices], Some(table))
     }

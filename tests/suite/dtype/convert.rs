@@ -69,7 +69,7 @@ fn the_first_value_that_cannot_be_quantized_is_named() {
         for to in quantized_types() {
             assert_refused(converted(DType::F32, bytes, to, 256, None), "row 140, column 9");
         }
-        converted(DType::F32, bytes, DType::F16, 256, None).unwrap();
+        assert_eq!(converted(DType::F32, bytes, DType::F16, 256, None).is_err(), bad.is_finite());
     }
 }
 

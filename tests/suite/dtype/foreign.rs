@@ -63,3 +63,18 @@ fn nvfp4_is_multiplied_by_the_factor_of_each_matrix() {
     assert!(file.get("experts.scale").is_none() && file.get("experts.input_scale").is_none());
     assert_ne!(file.fingerprint().unwrap(), fingerprint);
 }
+
+#[test]
+fn a_factor_that_takes_a_scale_past_f16_is_an_error() {
+    let (folder, original) = (crate::support::scratch(), file());
+    let (mut bytes, factors) =
+        (std::fs::read(original.path()).unwrap(), original.tensor("experts.scale").unwrap());
+    let at =
+        bytes.windows(factors.byte_len()).position(|found| *found == factors.data().unwrap()[..]).unwrap();
+    bytes[at..at + 4].copy_from_slice(&1e20_f32.to_le_bytes());
+    std::fs::write(folder.path().join("large.gguf"), bytes).unwrap();
+    let mut file = TensorFile::open(folder.path(), Access::Map).unwrap();
+    file.join_nvfp4_scales().unwrap();
+    let error = file.tensor("experts.weight").unwrap().data().unwrap_err();
+    assert!(error.to_string().contains("too large for q8_0"), "{error}");
+}

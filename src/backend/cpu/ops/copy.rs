@@ -40,6 +40,7 @@ pub(super) fn set_rows(values: &View, indices: &View, first_row: usize, table: &
                 // SAFETY: only this share has this row.
                 let bytes = unsafe { table.bytes_mut([row, a, b], 0..table.row_bytes()) };
                 dtype::encode(table.dtype, values.row(at), len, None, bytes).expect(SIZES_AGREE);
+                dtype::mark_overflow(table.dtype, values.row(at), bytes);
             }
         }
     });
