@@ -9,6 +9,7 @@ mod cursor;
 mod file;
 mod fp8;
 mod gguf;
+mod holes;
 #[cfg(feature = "hub")]
 pub mod hub;
 mod importance;

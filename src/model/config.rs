@@ -62,12 +62,6 @@ impl Config {
             let reason = format!("keys of {head_size} with values of {value_size} are not supported");
             return Err(checkpoint.fault(reason));
         }
-        let key = checkpoint.key("attention.causal");
-        if checkpoint.metadata().optional(&key)? == Some(false) {
-            return Err(
-                checkpoint.fault(format!("{key} is false; tokens that see later ones are not supported"))
-            );
-        }
         let experts = Experts::read(checkpoint)?;
         let feed_forward = most("feed_forward_length")?.or(experts.map(|experts| experts.neurons));
         let feed_forward = feed_forward.map_or_else(|| checkpoint.count("feed_forward_length"), Ok)?;

@@ -51,7 +51,7 @@ pub struct ModelGraph {
 /// How many tensors a message names before it only counts them.
 const NAMED_TENSORS: usize = 4;
 
-/// An opened and checked model, none of whose weights has been read yet. Clones share it.
+/// An opened and checked model, none of whose weights has been loaded yet. Clones share it.
 #[derive(Clone)]
 pub struct Model {
     checkpoint: Arc<Checkpoint>,
@@ -66,7 +66,7 @@ impl Model {
     /// Opens a GGUF file, by any shard's name, or a Hugging Face folder.
     ///
     /// It fails if the architecture or one of its settings is not supported, or if a tensor is missing, has the
-    /// wrong shape or an unsupported type, or would go unused.
+    /// wrong shape or an unsupported type, or would go unused, or if a download has left zeros in place of weights.
     pub fn open(path: impl AsRef<Path>, access: Access) -> Result<Self> {
         let mut checkpoint = Checkpoint::open(path.as_ref(), access)?;
         let (architecture, config) = arch::read(&checkpoint)?;
@@ -85,6 +85,7 @@ impl Model {
         })?;
         let unused = wanted().filter(|weight| !weights.contains_key(weight.name()));
         refuse_unused(&checkpoint, unused.map(Weight::name_in_file).collect())?;
+        checkpoint.check_complete()?;
         Ok(Self { checkpoint: Arc::new(checkpoint), architecture, config, weights: Arc::new(weights), duty })
     }
 

@@ -6,8 +6,12 @@ use super::{llama_hf, rope_hf};
 use crate::Result;
 use crate::model::checkpoint::{ConfigJson, ModelType, Naming, Translation};
 
-pub(super) const MULTIMODAL: ModelType =
-    ModelType { name: "mistral3", section: Some("text_config"), naming: &NAMING, settings };
+pub(super) const MULTIMODAL: ModelType = ModelType {
+    name: "mistral3",
+    section: Some("text_config"),
+    naming: &Naming { tied_by_default: true, ..NAMING },
+    settings,
+};
 pub(super) const TEXT: ModelType = ModelType { name: "ministral3", section: None, naming: &NAMING, settings };
 
 const NAMING: Naming = Naming {
@@ -22,9 +26,6 @@ fn settings(model: &mut Translation) -> Result<()> {
     let config = model.config();
     config.allow_only("model_type", &[json!("ministral3"), json!("mistral")])?;
     llama_hf::settings(model)?;
-    if let Some(window) = config.count("sliding_window")? {
-        model.set("attention.sliding_window", window);
-    }
     if config.text("model_type")? != Some("ministral3") {
         return Ok(());
     }

@@ -111,6 +111,7 @@ pub(super) fn read(checkpoint: &Checkpoint) -> Result<(Arc<dyn Architecture>, Co
         let reason = format!("unknown architecture {wanted:?}; the architectures are {}", names.join(", "));
         return Err(checkpoint.fault(reason));
     };
+    checkpoint.check_foreign_keys()?;
     let mut config = Config::read(checkpoint)?;
     let architecture = reader(checkpoint, &mut config)?;
     // A Qwen's file doesn't say which layers have the window. While the whole context fits, it hides nothing.

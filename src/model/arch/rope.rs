@@ -48,7 +48,7 @@ impl Rotation {
             Some("yarn") => {
                 factors =
                     Some(Weight::computed("rope_yarn", yarn_factors(checkpoint, config, rope, factor)?));
-                let growth = |multiplier: f32| 1.0 + 0.1 * multiplier * factor.max(1.0).ln();
+                let growth = |multiplier| yarn_growth(factor, multiplier);
                 let undone = checkpoint.optional_number("rope.scaling.yarn_log_multiplier")?;
                 rope.magnitude = growth(1.0) / undone.map_or(1.0, growth);
             }
@@ -57,7 +57,7 @@ impl Rotation {
                     .fault(format!("unknown rope scaling {other:?}; the kinds are none, linear, yarn")));
             }
         }
-        check_scaling_settings(checkpoint)?;
+        check_scaling_settings(checkpoint, (kind == Some("yarn")).then_some(rope.magnitude))?;
         Ok(Self { rope, factors })
     }
 
@@ -93,16 +93,42 @@ impl Rotation {
     }
 }
 
-fn check_scaling_settings(checkpoint: &Checkpoint) -> Result<()> {
+/// Refuses the other `rope.scaling.*` settings, unless they change nothing. `yarn` is the magnitude, if there is YaRN.
+fn check_scaling_settings(checkpoint: &Checkpoint, yarn: Option<f32>) -> Result<()> {
     let prefix = checkpoint.key("rope.scaling.");
-    let mut settings = checkpoint.metadata().iter().filter_map(|(key, _)| key.strip_prefix(&prefix));
-    match settings.find(|setting| !SCALING_SETTINGS.contains(setting)) {
-        None => Ok(()),
-        Some(setting) => Err(checkpoint.fault(format!(
-            "unknown rope scaling setting {setting:?}; the settings are {}",
-            SCALING_SETTINGS.join(", ")
-        ))),
+    for (key, value) in checkpoint.metadata().iter() {
+        let Some(setting) = key.strip_prefix(&prefix) else { continue };
+        let is_any =
+            |usual: &[f32]| value.to().is_some_and(|given| usual.iter().any(|&usual| is_near(given, usual)));
+        let is_harmless = match (setting, yarn) {
+            _ if SCALING_SETTINGS.contains(&setting) => true,
+            ("attn_factor", _) => is_any(&[1.0]),
+            ("alpha", _) => is_any(&[0.0, 1.0]),
+            (_, None) => setting.starts_with("yarn_"),
+            // llama.cpp's -1 means unset.
+            ("yarn_ext_factor", _) => is_any(&[-1.0, 1.0]),
+            // The last is the `attn_factor` of DeepSeek's Qwen3, which neither llama.cpp nor `transformers` applies.
+            ("yarn_attn_factor", Some(magnitude)) => is_any(&[-1.0, 1.0, magnitude, 1.0 / magnitude]),
+            _ => false,
+        };
+        if !is_harmless {
+            return Err(checkpoint.fault(format!(
+                "{key} is {value}, which is not supported; the rope scaling settings are {}",
+                SCALING_SETTINGS.join(", ")
+            )));
+        }
     }
+    Ok(())
+}
+
+/// Whether two settings are equal, but for the digits that a file leaves out.
+pub(super) fn is_near(first: f32, second: f32) -> bool {
+    (first - second).abs() < 1e-4
+}
+
+/// What YaRN multiplies queries and keys by.
+pub(super) fn yarn_growth(factor: f32, multiplier: f32) -> f32 {
+    1.0 + 0.1 * multiplier * factor.max(1.0).ln()
 }
 
 /// The context that the model had before it was stretched.

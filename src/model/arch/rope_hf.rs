@@ -2,10 +2,10 @@
 
 use std::f32::consts::TAU;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::layer_types_hf::{FULL, SLIDING};
-use super::rope::{DEFAULT_BASE, STILL};
+use super::rope::{DEFAULT_BASE, STILL, is_near, yarn_growth};
 use crate::Result;
 use crate::model::checkpoint::{ConfigJson, Translation, Weight};
 
@@ -123,7 +123,7 @@ fn frequencies(model: &mut Translation, rotated: u32, usual_base: f32) -> Result
             model.set("rope.scaling.factor", factor()?);
         }
         Some("yarn") => {
-            yarn_settings(model, &scaling)?;
+            yarn_settings(model, &scaling, factor()?)?;
             model.set("rope.scaling.type", "yarn");
             model.set("rope.scaling.factor", factor()?);
         }
@@ -140,9 +140,7 @@ fn frequencies(model: &mut Translation, rotated: u32, usual_base: f32) -> Result
     Ok(())
 }
 
-fn yarn_settings(model: &mut Translation, scaling: &ConfigJson) -> Result<()> {
-    scaling.allow_only("attention_factor", &[Value::Null])?;
-    scaling.allow_only("mscale", &[json!(1)])?;
+fn yarn_settings(model: &mut Translation, scaling: &ConfigJson, factor: f32) -> Result<()> {
     if let Some(original) = scaling.count("original_max_position_embeddings")? {
         model.set("rope.scaling.original_context_length", original);
     }
@@ -156,10 +154,16 @@ fn yarn_settings(model: &mut Translation, scaling: &ConfigJson) -> Result<()> {
     if !truncates || model.model_type() == "gpt_oss" {
         model.set("rope.scaling.yarn_truncate", truncates);
     }
-    // `transformers` heeds the two only together.
-    if let (Some(_), Some(multiplier)) =
-        (scaling.number("mscale")?, scaling.unless_zero("mscale_all_dim", ConfigJson::number)?)
-    {
+    // GGUF can say what the usual growth of the vectors is divided by, as a multiple of the logarithm in it.
+    let (own, all) = (scaling.number("mscale")?, scaling.unless_zero("mscale_all_dim", ConfigJson::number)?);
+    let undone = match scaling.number("attention_factor")? {
+        Some(given) if is_near(given, yarn_growth(factor, 1.0)) => None,
+        Some(_) => scaling.allow_only("attention_factor", &[json!(1)]).map(|()| Some(1.0))?,
+        None if own.is_some() && own == all => Some(1.0),
+        // `transformers` heeds the two only together.
+        None => scaling.allow_only("mscale", &[json!(1)]).map(|()| own.and(all))?,
+    };
+    if let Some(multiplier) = undone {
         model.set("rope.scaling.yarn_log_multiplier", multiplier);
     }
     Ok(())

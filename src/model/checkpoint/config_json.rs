@@ -47,6 +47,11 @@ impl ConfigJson {
         self.optional(key, &format!("a whole number from 1 to {MAX_COUNT}"), as_count)
     }
 
+    /// A count that is `default` if the key is absent, and none if it is `null`.
+    pub fn count_or(&self, key: &str, default: Option<u32>) -> Result<Option<u32>> {
+        if self.object.get(key).is_some() { self.count(key) } else { Ok(default) }
+    }
+
     pub fn pair(&self, key: &str) -> Result<Option<[usize; 2]>> {
         self.optional(key, "two whole numbers above 0", |value| match value.as_array()?.as_slice() {
             [first, second] => Some([as_count(first)? as usize, as_count(second)? as usize]),

@@ -15,6 +15,9 @@ use crate::{
     model::arch,
 };
 
+const EMBEDDINGS: &str = "token_embd.weight";
+const HEAD: &str = "output.weight";
+
 /// One kind of checkpoint. Each architecture declares its own.
 pub(in crate::model) struct ModelType {
     /// The value of `model_type` in `config.json`.
@@ -50,6 +53,13 @@ pub(super) fn translate(folder: &Path, file: &mut TensorFile) -> Result<(Folder,
         config.section("quantization_config")?.or(text.section("quantization_config")?)
     {
         join_scales(&quantization, file)?;
+    }
+
+    for place in [&config, text] {
+        place.allow_only("is_causal", &[json!(true)])?;
+    }
+    if folder.join("adapter_config.json").exists() {
+        tracing::warn!("the adapter in {} is not applied; merge it into the weights first", folder.display());
     }
 
     let mut translation = Translation {
@@ -135,28 +145,47 @@ impl<'a> Translation<'a> {
     /// `config.json`.
     fn rename(&mut self, top: &ConfigJson, names: &Names, file: &TensorFile) -> Result<()> {
         let naming = self.model_type.naming;
-        let tied = top.flag("tie_word_embeddings")?.unwrap_or(naming.tied_by_default);
-        let (mut has_head, mut stacks) = (false, BTreeMap::<_, Vec<_>>::new());
-        for tensor in file.tensors().iter().filter(|tensor| !names.is_ignored(tensor.name())) {
+        let tied = top.flag("tie_word_embeddings")?.unwrap_or(naming.tied_by_default)
+            || self.config.flag("tie_word_embeddings")? == Some(true);
+        let tensors = || file.tensors().iter().filter(|tensor| !names.is_ignored(tensor.name()));
+        let find = |wanted| {
+            tensors().find(|tensor| names.in_gguf(tensor.name()).is_some_and(|(name, _)| name == wanted))
+        };
+        let (embeddings, head) = (find(EMBEDDINGS), find(HEAD));
+        // As in `transformers`, the tensors count for more than the flag: either of a tied pair stands for both, and
+        // two that differ stay apart.
+        let head_name = match (embeddings, head) {
+            (_, None) if !tied => {
+                return Err(
+                    top.fault("tie_word_embeddings is not true, but the tensor lm_head.weight is missing")
+                );
+            }
+            (None, Some(_)) if tied => Some(EMBEDDINGS),
+            (Some(embeddings), Some(head)) if tied && embeddings.is_same_as(head) => None,
+            (Some(_), Some(_)) if tied => {
+                tracing::warn!(
+                    "tie_word_embeddings is true, but lm_head.weight differs from the embeddings, so it is used"
+                );
+                Some(HEAD)
+            }
+            _ => Some(HEAD),
+        };
+        let mut stacks = BTreeMap::<_, Vec<_>>::new();
+        for tensor in tensors() {
             let (name, expert) = names.in_gguf(tensor.name()).unwrap_or_else(|| (tensor.name().into(), None));
-            has_head |= name == "output.weight";
             if let Some(expert) = expert {
                 stacks.entry(name).or_default().push((expert, tensor));
             } else if name.ends_with("ffn_gate_inp.weight") || name.ends_with("ffn_gate_inp_shexp.weight") {
                 // A router's close calls should fall as they do in a GGUF file, which has it in `f32`.
                 self.weights.push(Weight::derived(name, tensor, identity)?);
-            } else if !(tied && name == "output.weight") {
+            } else if name == HEAD {
+                self.weights.extend(head_name.map(|name| Weight::stored(name, tensor)));
+            } else {
                 self.weights.push((naming.arrange)(self.config, name, tensor)?);
             }
         }
         for (name, experts) in stacks {
             self.weights.push(Weight::stacked(name, experts)?);
-        }
-        let may_lack_head = tied || self.config.flag("tie_word_embeddings")? == Some(true);
-        if !may_lack_head && !has_head {
-            return Err(
-                top.fault("tie_word_embeddings is not true, but the tensor lm_head.weight is missing")
-            );
         }
         Ok(())
     }

@@ -1,6 +1,7 @@
 //! A model's files, seen as GGUF settings and GGUF-named weights whichever format they are in.
 
 mod config_json;
+mod foreign_keys;
 mod huggingface;
 mod merged;
 mod naming;
@@ -67,6 +68,16 @@ impl Checkpoint {
         }
         self.weights = weights;
         Ok(())
+    }
+
+    /// Fails if a download has left part of the files unwritten.
+    pub fn check_complete(&self) -> Result<()> {
+        // A folder may store how far a gain is from 1, and then zeros are as good as any values.
+        let is_zero = |weight: &Weight| weight.data().is_ok_and(|bytes| bytes.iter().all(|&byte| byte == 0));
+        self.file.check_complete(|name| {
+            let mut weights = self.weights.iter().filter(|weight| weight.name_in_file() == name);
+            weights.any(|weight| weight.name().ends_with("norm.weight") && is_zero(weight))
+        })
     }
 
     /// The folder, if this is a Hugging Face checkpoint.
