@@ -127,7 +127,7 @@ impl Model {
     /// Reads its tokenizer.
     pub fn tokenizer(&self) -> Result<Tokenizer> {
         match self.checkpoint.folder() {
-            Some(folder) => Tokenizer::from_folder(folder),
+            Some(folder) => Tokenizer::from_folder(folder, self.config.vocabulary),
             None => Tokenizer::from_gguf(self.metadata(), self.file().path()),
         }
     }

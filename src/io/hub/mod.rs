@@ -23,8 +23,16 @@ use crate::{Error, Result};
 
 const CONFIG_NAME: &str = "config.json";
 /// What a model may have beside its configuration and weights.
-const OPTIONAL_NAMES: [&str; 4] =
-    ["tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja"];
+const OPTIONAL_NAMES: [&str; 8] = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "generation_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
+    "special_tokens_map.json",
+    "added_tokens.json",
+];
 
 /// How far the download of one file has come.
 #[derive(Clone, Copy, Debug)]

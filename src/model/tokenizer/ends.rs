@@ -42,6 +42,11 @@ const FILE_ENDS: &[&str] = &[
     "<|file_sep|>",
 ];
 
+/// Whether a token ends an answer even if no key says so.
+pub(super) fn is_known(spelling: &str) -> bool {
+    TURN_ENDS.contains(&spelling)
+}
+
 /// The tokens that end an answer, in order, with the `declared` ones among them. Those that are known by their
 /// spellings become control tokens, since converters sometimes write them as words.
 pub(super) fn settle(

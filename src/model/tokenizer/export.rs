@@ -2,22 +2,30 @@
 //!
 //! GGUF names a tokenizer's rules instead of stating them, so one whose rules have no name is refused.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, path::Path};
 
 use serde::Deserialize;
 use serde_json::Value;
+use tokenizers::AddedToken;
 
 use super::{
-    Spelling, Tokenizer,
-    gguf::{CONTROL, GPT2_WORDS, NAMED_TEMPLATE, NORMAL, TEMPLATE, UNKNOWN, USER_DEFINED, WORD_RULES},
+    Spelling, Tokenizer, ends,
+    gguf::{
+        ALL_ENDS, CONTROL, NAMED_TEMPLATE, NAMED_TOKENS, NORMAL, TEMPLATE, UNKNOWN, USER_DEFINED, token_key,
+    },
     stream::sentencepiece_byte,
     template::DEFAULT,
+    word_rules::{GPT2_WORDS, WORD_RULES},
 };
 use crate::{Error, Result, io::Metadata};
 
 // Further values of `tokenizer.ggml.token_type`.
 const UNUSED: i32 = 5;
 const BYTE: i32 = 6;
+
+/// Texts on which a tokenizer is compared with what GGUF makes of it.
+const SAMPLES: &[&str] =
+    &["It's 2024, isn't it?\n\n\tf(a_b) {    return  1.5; }  ", "naïve 日本語 🦀", " a", "  a  b"];
 
 /// The parts of `tokenizer.json` that matter here.
 #[derive(Deserialize)]
@@ -53,7 +61,26 @@ impl Tokenizer {
         stops.sort_unstable();
         stops.dedup();
         stops.retain(|&stop| Some(stop) != self.roles.eos);
+        stops.retain(|&stop| (stop as usize) < vocabulary);
+        if stops.len() > 2 {
+            metadata.set(
+                ALL_ENDS,
+                stops.iter().chain(&self.roles.eos).map(|&stop| stop as i32).collect::<Vec<_>>(),
+            );
+        }
+        // llama.cpp finds the others by itself, so its two keys go to those that it wouldn't.
+        stops.sort_by_key(|&stop| !self.piece(stop).is_some_and(|spelling| ends::is_known(&spelling)));
         let (eot, eom) = (stops.pop(), stops.pop());
+        if stops.last().and_then(|&stop| self.piece(stop)).is_some_and(|spelling| !ends::is_known(&spelling))
+        {
+            tracing::warn!(
+                "llama.cpp has keys for three end tokens, so it may not stop at the tokens {stops:?}"
+            );
+        }
+        let named = NAMED_TOKENS.map(|(variable, role)| {
+            let spelling = self.templates.tokens.get(variable).and_then(Value::as_str);
+            (role, spelling.and_then(|spelling| self.pipeline.token_to_id(spelling)))
+        });
         let roles = [
             ("bos", self.roles.bos),
             ("eos", self.roles.eos),
@@ -61,15 +88,41 @@ impl Tokenizer {
             ("eom", eom),
             ("unknown", unknown),
         ];
-        for (role, id) in roles {
+        for (role, id) in named.into_iter().chain(roles) {
             if let Some(id) = id.filter(|&id| (id as usize) < vocabulary) {
-                metadata.set(format!("tokenizer.ggml.{role}_token_id"), id);
+                metadata.set(token_key(role), id);
             }
         }
         metadata.set("tokenizer.ggml.add_bos_token", self.roles.add_bos && self.roles.bos.is_some());
         for (name, source) in self.templates.iter() {
             metadata
                 .set(if name == DEFAULT { TEMPLATE.into() } else { [NAMED_TEMPLATE, name].concat() }, source);
+        }
+        self.compare(&Self::from_gguf(metadata, Path::new("the new file"))?)
+    }
+
+    /// Warns if the `written` tokenizer gives other tokens. GGUF has no keys for some rules, such as a token that takes the
+    /// spaces around it, or a space that is put before the text but not after each control token.
+    fn compare(&self, written: &Self) -> Result<()> {
+        let added = self.pipeline.get_added_vocabulary().get_added_tokens_decoder();
+        let mut added: Vec<_> = added.iter().filter(|&(&id, _)| written.piece(id).is_some()).collect();
+        added.sort_by_key(|&(id, _)| id);
+        // One token stands for all that have its flags.
+        added.dedup_by_key(|(_, token)| {
+            [token.special, token.normalized, token.lstrip, token.rstrip, token.single_word]
+        });
+        let around = added
+            .into_iter()
+            .flat_map(|(_, AddedToken { content, .. })| [format!("a{content}a"), format!("a {content} a")]);
+        for text in SAMPLES.iter().map(|&text| text.to_owned()).chain(around) {
+            let (own, other) = (self.encode_raw(&text).ok(), written.encode_raw(&text).ok());
+            if own != other {
+                let (own, other) = (own.unwrap_or_default(), other.unwrap_or_default());
+                tracing::warn!(
+                    "GGUF can't hold all the tokenizer's rules: {text:?} has the tokens {own:?}, and will have {other:?}"
+                );
+                break;
+            }
         }
         Ok(())
     }
@@ -176,7 +229,9 @@ fn word_patterns(pre_tokenizer: &Value) -> Option<Vec<&str>> {
     for step in steps(pre_tokenizer) {
         match step["type"].as_str()? {
             "Digits" if step["individual_digits"] == true => patterns.push(r"\p{N}"),
-            "Split" if step["behavior"] == "Isolated" => patterns.push(step["pattern"]["Regex"].as_str()?),
+            "Split" if step["behavior"] == "Isolated" && step["invert"] == false => {
+                patterns.push(step["pattern"]["Regex"].as_str()?)
+            }
             "ByteLevel" if step["add_prefix_space"] == false => {
                 patterns.extend((step["use_regex"] == true).then_some(GPT2_WORDS));
             }

@@ -13,7 +13,12 @@ use tokenizers::{
     },
 };
 
-use super::{Roles, SentencePiece, Spelling, Tokenizer, stream::sentencepiece_byte, template::DEFAULT};
+use super::{
+    Roles, SentencePiece, Spelling, Tokenizer,
+    stream::sentencepiece_byte,
+    template::DEFAULT,
+    word_rules::{GUESS, WORD_RULES, WordRule},
+};
 use crate::{
     Error, Result,
     io::{Metadata, Value},
@@ -24,6 +29,9 @@ pub(super) const NORMAL: i32 = 1;
 pub(super) const UNKNOWN: i32 = 2;
 pub(super) const CONTROL: i32 = 3;
 pub(super) const USER_DEFINED: i32 = 4;
+
+/// Ollama's key for the tokens that end an answer, of which llama.cpp's keys hold three.
+pub(super) const ALL_ENDS: &str = "tokenizer.ggml.eos_token_ids";
 
 pub(super) const TEMPLATE: &str = "tokenizer.chat_template";
 /// Starts the key of each other template.
@@ -36,68 +44,6 @@ pub(super) const NAMED_TOKENS: [(&str, &str); 4] =
 pub(super) fn token_key(role: &str) -> String {
     format!("tokenizer.ggml.{role}_token_id")
 }
-
-/// How a BPE vocabulary cuts text into words. GGUF stores only its name, in `tokenizer.ggml.pre`.
-pub(super) struct WordRule {
-    pub names: &'static [&'static str],
-    /// Applied in turn. These are the patterns of the families' own `tokenizer.json` files.
-    pub patterns: &'static [&'static str],
-    /// A word that is a token is taken whole, even if no merges lead to it.
-    pub whole_words: bool,
-    /// The default for `tokenizer.ggml.add_bos_token`.
-    add_bos: bool,
-}
-
-pub(super) const GPT2_WORDS: &str =
-    r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
-const LLAMA3_WORDS: &str = concat!(
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}",
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-);
-const QWEN2_WORDS: &str = concat!(
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}",
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-);
-const QWEN35_WORDS: &str = concat!(
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}",
-    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-);
-const TEKKEN_WORDS: &str = concat!(
-    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
-    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-);
-const GPT4O_WORDS: &str = concat!(
-    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
-    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
-    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-);
-
-pub(super) const WORD_RULES: &[WordRule] = &[
-    WordRule { names: &["gpt-2"], patterns: &[GPT2_WORDS], whole_words: false, add_bos: false },
-    WordRule {
-        names: &["smollm", "refact"],
-        patterns: &[r"\p{N}", GPT2_WORDS],
-        whole_words: false,
-        add_bos: false,
-    },
-    WordRule {
-        names: &["llama-bpe", "llama3", "llama-v3", "pixtral"],
-        patterns: &[LLAMA3_WORDS],
-        whole_words: true,
-        add_bos: true,
-    },
-    WordRule { names: &["smaug-bpe"], patterns: &[LLAMA3_WORDS], whole_words: false, add_bos: false },
-    WordRule { names: &["tekken"], patterns: &[TEKKEN_WORDS], whole_words: true, add_bos: true },
-    WordRule { names: &["gpt-4o"], patterns: &[GPT4O_WORDS], whole_words: true, add_bos: false },
-    WordRule {
-        names: &["qwen2", "deepseek-r1-qwen"],
-        patterns: &[QWEN2_WORDS],
-        whole_words: false,
-        add_bos: false,
-    },
-    WordRule { names: &["qwen35"], patterns: &[QWEN35_WORDS], whole_words: false, add_bos: false },
-];
 
 impl Tokenizer {
     /// The tokenizer that `metadata`, from the file at `path`, describes.
@@ -115,6 +61,9 @@ impl Tokenizer {
                 ),
             )),
         }?;
+        if metadata.optional("tokenizer.ggml.add_eos_token")? == Some(true) {
+            super::warn_of_closing_token();
+        }
         for (variable, role) in NAMED_TOKENS {
             tokenizer.name_token(variable, metadata.get(&token_key(role)).and_then(Value::to));
         }
@@ -201,16 +150,17 @@ impl<'a> Vocabulary<'a> {
     }
 
     fn word_rule(&self) -> Result<&'static WordRule> {
-        let name = self.metadata.optional::<&str>("tokenizer.ggml.pre")?;
-        let rule = name.and_then(|name| WORD_RULES.iter().find(|rule| rule.names.contains(&name)));
-        rule.ok_or_else(|| {
-            let problem = match name {
-                Some(name) => format!("unknown pre-tokenizer {name:?}"),
-                None => "tokenizer.ggml.pre is missing, so convert the model again with a current converter"
-                    .into(),
-            };
+        let name = self.metadata.optional::<&str>("tokenizer.ggml.pre")?.filter(|name| !name.is_empty());
+        let name = name.unwrap_or_else(|| {
+            tracing::warn!(
+                "tokenizer.ggml.pre is missing, so text is cut into words by llama.cpp's guess and answers may be worse; \
+                 convert the model again with a current converter"
+            );
+            GUESS
+        });
+        WORD_RULES.iter().find(|rule| rule.names.contains(&name)).ok_or_else(|| {
             let names: Vec<_> = WORD_RULES.iter().flat_map(|rule| rule.names).copied().collect();
-            self.fault(format!("{problem}; the pre-tokenizers are {}", names.join(", ")))
+            self.fault(format!("unknown pre-tokenizer {name:?}; the pre-tokenizers are {}", names.join(", ")))
         })
     }
 
@@ -274,7 +224,8 @@ impl<'a> Vocabulary<'a> {
 
     fn roles(&self, defaults: Roles) -> Result<Roles> {
         let stops = ["eot", "eom", "fim_pad", "fim_rep", "fim_sep"].map(|role| self.token(role).transpose());
-        let stops = stops.into_iter().flatten().collect::<Result<_>>()?;
+        let mut stops: Vec<_> = stops.into_iter().flatten().collect::<Result<_>>()?;
+        stops.extend(self.metadata.optional::<Vec<u32>>(ALL_ENDS)?.unwrap_or_default());
         Ok(Roles {
             bos: self.token("bos")?.or(defaults.bos),
             eos: self.token("eos")?.or(defaults.eos),

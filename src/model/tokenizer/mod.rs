@@ -8,11 +8,14 @@ mod jinja;
 mod json;
 mod long;
 mod sentencepiece;
+mod settings;
 mod shield;
 mod stream;
 mod template;
+mod word_rules;
+mod words;
 
-use tokenizers::{Model as _, OffsetReferential, OffsetType, PreTokenizer, Token};
+use tokenizers::{Model as _, OffsetReferential, OffsetType, Token};
 
 pub use chat::{Conversation, Message};
 pub use stream::TextStream;
@@ -22,6 +25,7 @@ use sentencepiece::SentencePiece;
 use shield::{Controls, Cover, Shield};
 use stream::Spelling;
 use template::Templates;
+use words::Words;
 
 /// Control tokens that part an answer's reasoning and tool calls from its text. They are printed, since without them
 /// the parts would run together.
@@ -43,6 +47,8 @@ const SECTION_MARKS: &[&str] = &[
 /// A model's vocabulary, with its chat template.
 pub struct Tokenizer {
     pipeline: tokenizers::Tokenizer,
+    /// Takes the place of the pipeline's pre-tokenizer.
+    words: Words,
     /// Takes the place of the pipeline's model when the vocabulary has scores and no merges.
     sentencepiece: Option<SentencePiece>,
     spelling: Spelling,
@@ -73,9 +79,9 @@ impl Tokenizer {
     ) -> tokenizers::Result<Self> {
         let ends = ends::settle(&mut pipeline, roles.stops.iter().copied().chain(roles.eos))?;
         let controls = Controls::new(&pipeline);
-        let templates = Templates::default();
+        let (words, templates) = (Words::new(pipeline.get_pre_tokenizer())?, Templates::default());
         let mut tokenizer =
-            Self { pipeline, sentencepiece: None, spelling, roles, ends, controls, templates };
+            Self { pipeline, words, sentencepiece: None, spelling, roles, ends, controls, templates };
         tokenizer.name_token("bos_token", tokenizer.roles.bos);
         tokenizer.name_token("eos_token", tokenizer.roles.eos);
         Ok(tokenizer)
@@ -139,7 +145,9 @@ impl Tokenizer {
     /// Appends the bytes of `token`. Ids that only pad the output head have none.
     fn append_bytes(&self, token: u32, bytes: &mut Vec<u8>) {
         match self.pipeline.get_added_vocabulary().get_added_tokens_decoder().get(&token) {
-            Some(added) if added.special && !SECTION_MARKS.contains(&added.content.as_str()) => {}
+            Some(added)
+                if added.special
+                    && (self.is_end(token) || !SECTION_MARKS.contains(&added.content.as_str())) => {}
             // Gemma's runs of spaces are added tokens.
             Some(added) if self.spelling == Spelling::SentencePiece => {
                 self.spelling.append(&added.content, bytes)
@@ -172,9 +180,7 @@ impl Tokenizer {
                     Ok(())
                 })?;
             }
-            if let Some(pre_tokenizer) = self.pipeline.get_pre_tokenizer() {
-                pre_tokenizer.pre_tokenize(&mut pieces)?;
-            }
+            self.words.cut(&mut pieces)?;
             pieces.tokenize(|word| match shield {
                 Some(_) => self.encode_text_word(word.get()),
                 None => self.encode_word(word.get()),
@@ -211,4 +217,11 @@ impl Tokenizer {
         };
         Ok(sentencepiece.encode(word)?.into_iter().map(|id| Token::new(id, String::new(), (0, 0))).collect())
     }
+}
+
+/// A prompt that ended with the end of a document would not be continued.
+fn warn_of_closing_token() {
+    tracing::warn!(
+        "the tokenizer asks for a token after each text; it is left out, since the text is to be continued"
+    );
 }

@@ -35,7 +35,7 @@ fn tiny(architecture: &'static str) -> Tiny {
 }
 
 /// Undoes the conversion to GGUF, which interleaves the halves of each head of a `llama`'s Q and K.
-pub(super) fn as_published(tiny: &Tiny, tensor: &Values) -> Stored {
+pub fn as_published(tiny: &Tiny, tensor: &Values) -> Stored {
     let name =
         NAMES.iter().fold(tensor.name.clone(), |name, (gguf, published)| name.replace(gguf, published));
     let mut values = tensor.values.clone();
@@ -49,7 +49,7 @@ pub(super) fn as_published(tiny: &Tiny, tensor: &Values) -> Stored {
 }
 
 /// The configuration of `tiny`, with `settings` added.
-pub(super) fn config(tiny: &Tiny, settings: &Value) -> Value {
+pub fn config(tiny: &Tiny, settings: &Value) -> Value {
     let mut config = json!({
         "model_type": tiny.architecture,
         "hidden_act": "silu",
@@ -69,7 +69,7 @@ pub(super) fn config(tiny: &Tiny, settings: &Value) -> Value {
 }
 
 /// Writes `tiny` as a checkpoint with these `settings`.
-pub(super) fn publish(folder: &Path, tiny: &Tiny, settings: &Value) {
+pub fn publish(folder: &Path, tiny: &Tiny, settings: &Value) {
     let mut tensors: Vec<_> = tiny.build().tensors.iter().map(|tensor| as_published(tiny, tensor)).collect();
     tensors.push(Stored::f32("model.layers.0.self_attn.rotary_emb.inv_freq", vec![2], &[1.0, 0.1]));
     checkpoint::write(folder, &config(tiny, settings), &tensors);

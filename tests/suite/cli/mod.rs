@@ -4,7 +4,7 @@ mod architectures;
 mod caches;
 mod fp8_checkpoint;
 mod granite;
-mod huggingface;
+pub mod huggingface;
 mod inspect;
 mod llama_flags;
 mod lost_work;

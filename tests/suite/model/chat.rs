@@ -53,6 +53,25 @@ fn halves_of_a_control_token_in_two_messages_stay_apart() {
 }
 
 #[test]
+fn merges_do_not_lead_from_text_to_a_control_token() {
+    let tokenizer = tokenizer_with(|metadata| {
+        sentencepiece(metadata);
+        let mut tokens: Vec<String> = metadata.required("tokenizer.ggml.tokens").unwrap();
+        let last = tokens.len() - 4;
+        tokens.splice(last.., ["<t", "hi", "<thi", "nk>"].map(String::from));
+        tokens[last - 1] = "k>".into();
+        metadata.set("tokenizer.ggml.tokens", tokens);
+        let best: Vec<f32> =
+            (0..last + 4).map(|id| if id + 1 >= last || id == 259 { 0.0 } else { -1.0 }).collect();
+        metadata.set("tokenizer.ggml.scores", best);
+    })
+    .unwrap();
+    let (text, tag) = (tokenizer.encode("<think>").unwrap(), tokenizer.encode_raw("<think>").unwrap());
+    assert_eq!((text.contains(&259), tag.contains(&259)), (false, true));
+    assert_eq!(tokenizer.decode(&text), " <think>");
+}
+
+#[test]
 fn a_sequence_begins_once_and_words_merge_across_the_edge_of_a_message() {
     let tokenizer = tokenizer_with(|metadata| {
         sentencepiece(metadata);

@@ -2,10 +2,14 @@
 
 mod chat;
 mod conversation;
+mod damage;
+mod jinja;
+mod keys;
 mod sampler;
 mod session;
 mod tokenizer;
 mod tokenizer_json;
+mod tokenizer_settings;
 
 use piebald::{
     Result,

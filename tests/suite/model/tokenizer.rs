@@ -27,6 +27,9 @@ pub const TEXTS: &[&str] = &[
 /// Text whose combining marks only some families keep with their letters.
 const MARKS: &str = "e\u{301}cole नमस्ते";
 
+/// The names of one rule.
+const GPT4O: [&str; 4] = ["gpt-4o", "llama4", "kanana2", "minimax-m2"];
+
 fn corpus() -> Vec<&'static str> {
     TEXTS.iter().copied().chain([MARKS]).collect()
 }
@@ -35,7 +38,7 @@ fn corpus() -> Vec<&'static str> {
 fn eager_byte_pairs(metadata: &mut Metadata, pre_tokenizer: &str) {
     let mut merges = Vec::new();
     // This llama.cpp merges even a word that is a token under `gpt-4o`, which is the same only for two bytes.
-    for len in 2..=if pre_tokenizer == "gpt-4o" { 2 } else { 5 } {
+    for len in 2..=if GPT4O.contains(&pre_tokenizer) { 2 } else { 5 } {
         let runs: BTreeSet<_> = corpus().into_iter().flat_map(|text| text.as_bytes().windows(len)).collect();
         // llama.cpp takes any token spelled `</s>` for a control token.
         let runs = runs.into_iter().filter(|run| !run.windows(2).any(|pair| pair == b"/s"));
@@ -83,6 +86,7 @@ fn checked_tokens(label: &str, edit: impl FnOnce(&mut Metadata)) -> Vec<Vec<u32>
     let tokenizer = Model::open(&path, Access::Map).unwrap().tokenizer().unwrap();
     let ours: Vec<_> = corpus().into_iter().map(|text| tokenizer.encode_raw(text).unwrap()).collect();
     let theirs = llama_cpp::tokenize(&path, &corpus());
+    let label = if GPT4O.contains(&label) { "gpt-4o" } else { label };
     for (index, text) in corpus().into_iter().enumerate() {
         // This llama.cpp approximates two patterns without their marks, and merges every word under `gpt-4o`. Ours
         // are the publishers' own rules.
@@ -95,7 +99,7 @@ fn checked_tokens(label: &str, edit: impl FnOnce(&mut Metadata)) -> Vec<Vec<u32>
 
 #[test]
 fn every_pre_tokenizer_agrees_with_llama_cpp() {
-    let check = |name| checked_tokens(name, |metadata| eager_byte_pairs(metadata, name));
+    let check = |name: &str| checked_tokens(name, |metadata| eager_byte_pairs(metadata, name));
     let families =
         ["gpt-2", "smollm", "llama-bpe", "smaug-bpe", "tekken", "qwen2", "qwen35", "gpt-4o"].map(check);
     assert_eq!(
@@ -103,10 +107,12 @@ fn every_pre_tokenizer_agrees_with_llama_cpp() {
         families.len(),
         "the texts must tell the families apart"
     );
-    assert_eq!(
-        ["llama3", "llama-v3", "pixtral", "deepseek-r1-qwen", "refact"].map(check),
-        [2, 2, 2, 5, 1].map(|at| families[at].clone())
-    );
+    // The refusal of an unknown name lists the known ones. A file with an empty name has none.
+    let refusal =
+        tokenizer_with(|metadata| metadata.set("tokenizer.ggml.pre", "?")).err().unwrap().to_string();
+    let names: Vec<_> = refusal.split_once("pre-tokenizers are ").unwrap().1.split(", ").collect();
+    assert!(["pixtral", "falcon3"].iter().all(|name| names.contains(name)), "{names:?}");
+    names.into_iter().chain([""]).for_each(|name| drop(check(name)));
 }
 
 #[test]
@@ -187,6 +193,38 @@ fn an_answer_ends_at_the_end_of_a_turn_or_of_a_document() {
     assert_eq!(ends, [vocabulary::END_OF_TEXT, vocabulary::TURN_END]);
 }
 
+/// llama.cpp's ends are known by their spellings, whatever their type, or by a key.
+#[test]
+fn an_answer_ends_where_llama_cpp_ends_it() {
+    let spellings =
+        ["<|end|>", "<EOT>", "<｜end▁of▁sentence｜>", "<|file_sep|>", "<|eot_id|>", "<|fim_pad|>"];
+    for kind in [NORMAL, CONTROL, USER_DEFINED] {
+        let extra: Vec<_> =
+            spellings.iter().chain(&["<a>", "<b>", "<c>"]).map(|&token| (token.to_owned(), kind)).collect();
+        let tokenizer = tokenizer_with(|metadata| {
+            vocabulary::byte_pairs(metadata, &[], &extra);
+            metadata.set("tokenizer.ggml.fim_rep_token_id", 265u32);
+            metadata.set("tokenizer.ggml.eos_token_ids", vec![266i32]);
+        })
+        .unwrap();
+        assert_eq!(tokenizer.end_tokens(), [256, 258, 259, 260, 261, 262, 263, 264, 265, 266]);
+        assert_eq!(tokenizer.encode_raw("<|end|>").unwrap(), [259]);
+        assert_eq!(tokenizer.decode(&[259]), "");
+    }
+    for (kind, ends) in [(CONTROL, true), (NORMAL, false), (USER_DEFINED, false)] {
+        let html = tokenizer_with(|metadata| vocabulary::byte_pairs(metadata, &[], &[("</s>".into(), kind)]));
+        assert_eq!(html.unwrap().is_end(259), ends);
+    }
+}
+
+#[test]
+fn words_are_still_cut_after_a_million_spaces() {
+    let merges = [("Ġ".to_owned(), "Ġ".to_owned())];
+    let tokenizer = tokenizer_with(|metadata| vocabulary::byte_pairs(metadata, &merges, &[])).unwrap();
+    let tokens = tokenizer.encode(&(" ".repeat(1_000_010) + "x  y")).unwrap();
+    assert_eq!(tokens[500_003..], [259, 32, 32, 120, 32, 32, 121]);
+}
+
 #[test]
 fn the_marks_between_an_answers_sections_are_printed_and_do_not_end_it() {
     let controls = ["<|channel|>", "<|end|>", "<channel|>", "<|return|>", "<|call|>", "<turn|>"];
@@ -207,7 +245,6 @@ fn an_unknown_or_damaged_vocabulary_is_an_error() {
     assert_refused(with("tokenizer.ggml.token_type", vec![1i32].into()), &["token_type", "384"]);
     assert_refused(with("tokenizer.ggml.eos_token_id", 384u32.into()), &["eos_token_id", "384"]);
     let without = |prefix: &str| tokenizer_with(|metadata| metadata.retain(|key| !key.starts_with(prefix)));
-    assert_refused(without("tokenizer.ggml.pre"), &["tokenizer.ggml.pre is missing"]);
     assert_refused(without("tokenizer."), &["no tokenizer"]);
 }
 

@@ -13,7 +13,7 @@ use super::{assert_refused, tokenizer::TEXTS};
 use crate::families::folders::gemma3_with_vocabulary;
 use crate::support::{GPT2, SMOLLM2, command::piebald, downloaded, llama_cpp, scratch};
 
-fn tokenizer_in(folder: &Path) -> Result<Tokenizer> {
+pub fn tokenizer_in(folder: &Path) -> Result<Tokenizer> {
     Model::open(folder, Access::HeadersOnly)?.tokenizer()
 }
 
@@ -38,7 +38,7 @@ fn folder_with(files: &[(&str, String)]) -> tempfile::TempDir {
 }
 
 /// A vocabulary laid out as Llama 2's and Mistral's are.
-fn with_byte_fallback() -> Value {
+pub fn with_byte_fallback() -> Value {
     let controls = ["<unk>", "<s>", "</s>"];
     let bytes = (0..=255).map(|byte| format!("<0x{byte:02X}>"));
     let pieces = ["▁", "a", "e", "t", "▁t", "▁a", "▁▁"];

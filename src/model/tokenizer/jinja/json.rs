@@ -2,12 +2,10 @@
 
 use std::collections::HashMap;
 
-use minijinja::{Error, Value, value::ValueKind};
+use minijinja::{Error, State, Value, value::ValueKind};
 
-use super::{bind, invalid};
+use super::{DEEPEST, bind, invalid};
 
-/// Deeper than `serde_json` reads. A namespace can hold itself.
-const DEEPEST: usize = 200;
 const WIDEST_INDENT: usize = 1024;
 
 pub(super) fn to_value(json: &serde_json::Value) -> Value {
@@ -29,6 +27,7 @@ pub(super) fn to_value(json: &serde_json::Value) -> Value {
 }
 
 pub(super) fn dumps(
+    state: &State,
     value: &Value,
     arguments: &[Value],
     originals: &HashMap<char, char>,
@@ -37,7 +36,7 @@ pub(super) fn dumps(
         bind(arguments, ["ensure_ascii", "indent", "separators", "sort_keys"])?;
     let indent = match indent.kind() {
         ValueKind::Undefined | ValueKind::None => None,
-        ValueKind::String => Some(indent.to_string()),
+        ValueKind::String if indent.len() <= Some(WIDEST_INDENT) => Some(indent.to_string()),
         _ => match indent.as_usize() {
             Some(width @ ..=WIDEST_INDENT) => Some(" ".repeat(width)),
             _ => return Err(invalid(format!("an indent is from 0 to {WIDEST_INDENT}, not {indent}"))),
@@ -48,8 +47,9 @@ pub(super) fn dumps(
         false => (if indent.is_some() { "," } else { ", " }.into(), ": ".into()),
     };
     let (ensure_ascii, sort_keys) = (ensure_ascii.is_true(), sort_keys.is_true());
-    let mut writer = Writer { ensure_ascii, indent, comma, colon, sort_keys, originals, text: String::new() };
-    writer.value(value, 0)?;
+    let mut writer =
+        Writer { ensure_ascii, indent, comma, colon, sort_keys, originals, text: String::new(), paid: 0 };
+    writer.value(state, value, 0)?;
     Ok(writer.text)
 }
 
@@ -61,10 +61,15 @@ struct Writer<'a> {
     sort_keys: bool,
     originals: &'a HashMap<char, char>,
     text: String,
+    /// How much of the text has cost fuel.
+    paid: usize,
 }
 
 impl Writer<'_> {
-    fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
+    fn value(&mut self, state: &State, value: &Value, depth: usize) -> Result<(), Error> {
+        // A list that holds another many times over is small, and its text is not.
+        state.consume_fuel(1 + (self.text.len() - self.paid) as u64 / 64)?;
+        self.paid = self.text.len();
         let is_map = match value.kind() {
             ValueKind::Map => true,
             ValueKind::Seq | ValueKind::Iterable => false,
@@ -74,8 +79,8 @@ impl Writer<'_> {
                 return Ok(());
             }
         };
-        if depth > DEEPEST || self.text.len() > super::LONGEST_TEXT {
-            return Err(invalid("tojson was given a value that is too deep or too large"));
+        if depth > DEEPEST {
+            return Err(invalid("tojson was given a value that is too deep"));
         }
         let mut items: Vec<_> = value.try_iter()?.collect();
         if is_map && self.sort_keys {
@@ -90,9 +95,9 @@ impl Writer<'_> {
             if is_map {
                 self.string(&item.as_str().map_or_else(|| scalar(item), |key| Ok(key.into()))?)?;
                 self.text += &self.colon;
-                self.value(&value.get_item(item)?, depth + 1)?;
+                self.value(state, &value.get_item(item)?, depth + 1)?;
             } else {
-                self.value(item, depth + 1)?;
+                self.value(state, item, depth + 1)?;
             }
         }
         if !items.is_empty() {

@@ -2,22 +2,25 @@
 //!
 //! MiniJinja is the engine. What is here is where it differs from Jinja2, or from Python underneath.
 
+mod filters;
 mod json;
+mod methods;
+mod source;
 
 use std::{collections::HashMap, fmt::Write};
 
 use minijinja::{
-    Environment, Error, ErrorKind, Value,
+    Environment, Error, ErrorKind, State, Value,
     syntax::SyntaxConfig,
-    value::{Rest, ValueKind, ValueOrKwargs},
+    value::{Rest, ValueOrKwargs},
 };
 
 /// What a template may spend beside its variables, in instructions or 64-byte allocations. A template comes with
 /// a downloaded model, so it must not be able to loop for ever. Real ones spend a few thousand.
 const FUEL: usize = 1_000_000;
 
-/// The most bytes that a filter of ours makes, since the engine counts only what its own allocate.
-const LONGEST_TEXT: usize = 1 << 28;
+/// How deep a value may be to be printed, which is deeper than `serde_json` reads. A namespace can hold itself.
+const DEEPEST: usize = 200;
 
 /// `source` with the fields of `variables`, which are values: only `source` is evaluated. Each key of `originals`
 /// stands in for its value.
@@ -33,33 +36,24 @@ pub(super) fn render(
     let mut environment = Environment::new();
     environment.set_fuel(Some(fuel as u64));
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
-    environment.add_test("sequence", |value: &Value| {
-        matches!(value.kind(), ValueKind::Undefined | ValueKind::String | ValueKind::Seq | ValueKind::Map)
-    });
+    environment.set_unknown_method_callback(methods::call);
+    filters::add_to(&mut environment);
     let originals = originals.clone();
-    environment.add_filter("tojson", move |value: &Value, arguments: Rest<ValueOrKwargs>| {
-        json::dumps(value, &arguments.into_values(), &originals)
-    });
+    environment.add_filter(
+        "tojson",
+        move |state: &mut State, value: &Value, arguments: Rest<ValueOrKwargs>| {
+            json::dumps(state, value, &arguments.into_values(), &originals)
+        },
+    );
     environment.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
     environment.add_function("strftime_now", |format: &str| {
-        let mut text = String::new();
-        let written = write!(text, "{}", chrono::Local::now().format(format));
+        // `transformers` takes the time without its zone, and Python has six digits of a second.
+        let pythons = |part: &str| part.replace("%z", "").replace("%Z", "").replace("%f", "%6f");
+        let (parts, mut text): (Vec<_>, _) = (format.split("%%").map(pythons).collect(), String::new());
+        let written = write!(text, "{}", chrono::Local::now().format(&parts.join("%%")));
         written.map(|()| text).map_err(|_| invalid(format!("{format:?} is not a format of strftime")))
     });
-    environment.render_str(&without_training_marks(source), json::to_value(variables))
-}
-
-/// `{% generation %}` blocks mark the text that training scores, and render as their contents.
-fn without_training_marks(template: &str) -> String {
-    let mut plain = template.to_owned();
-    for open in ["{% ", "{%- "] {
-        for (mark, neutral) in [("generation ", "if true "), ("endgeneration ", "endif ")] {
-            plain = plain.replace(&format!("{open}{mark}"), &format!("{open}{neutral}"));
-        }
-    }
-    plain
+    environment.render_str(&source::rewrite(source), json::to_value(variables))
 }
 
 fn invalid(reason: impl Into<String>) -> Error {
