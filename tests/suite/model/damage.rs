@@ -30,7 +30,9 @@ fn a_download_that_stopped_anywhere_is_refused() {
             let mut bytes = whole.clone();
             bytes[page(start)..page(end)].fill(0);
             fs::write(&path, bytes).unwrap();
-            assert_refused(Model::open(&path, Access::Map), &["only zeros", "interrupted download"]);
+            for access in [Access::Map, Access::Stream] {
+                assert_refused(Model::open(&path, access), &["only zeros", "interrupted download"]);
+            }
         }
     }
 }

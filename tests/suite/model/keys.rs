@@ -35,7 +35,9 @@ fn a_tied_head_is_whichever_tensors_there_are() {
         edit(&mut contents);
         let tensors: Vec<_> = contents.tensors.iter().map(|tensor| as_published(&tiny, tensor)).collect();
         checkpoint::write(folder.path(), &config(&tiny, &json!({"tie_word_embeddings": tied})), &tensors);
-        (logits(&folder), Model::open(&folder, Access::Map).unwrap().weight("output.weight").is_some())
+        let has_head = |access| Model::open(&folder, access).unwrap().weight("output.weight").is_some();
+        assert_eq!(has_head(Access::Map), has_head(Access::Stream));
+        (logits(&folder), has_head(Access::Map))
     };
     assert_eq!(run(true, |_| {}), run(false, |_| {}));
     // The first two tensors are the embeddings and the head.
