@@ -156,7 +156,7 @@ impl Engine {
     /// Keeps a sequence's recurrent state as it is now, so that it can go back to here from any distance. It copies
     /// nothing. Past the cache's [`checkpoints`](crate::model::Cache::checkpoints), the oldest is given up.
     pub fn checkpoint(&mut self, sequence: SequenceId) -> Result<()> {
-        self.sequences.checkpoint(sequence)
+        self.sequences.checkpoint(sequence, |_, _| 0)
     }
 
     /// How many of a sequence's first `len` tokens would not be read again if it were cut there.
@@ -166,10 +166,10 @@ impl Engine {
 
     /// The sequence that would save the most reading as the start of `tokens`, and how many of them it would save.
     pub fn longest_prefix(&self, tokens: &[u32]) -> Option<(SequenceId, usize)> {
-        let saved = self.sequences.iter().map(|(id, own)| {
-            let shared = own.tokens.iter().zip(tokens).take_while(|(a, b)| a == b).count();
-            (id, self.sequences.resumable(own, shared))
-        });
+        let saved = self
+            .sequences
+            .iter()
+            .map(|(id, own)| (id, self.sequences.resumable(own, shared_len(&own.tokens, tokens))));
         saved.filter(|&(_, len)| len > 0).max_by_key(|&(_, len)| len)
     }
 
@@ -215,6 +215,11 @@ impl Engine {
         }
         Ok(())
     }
+}
+
+/// How many tokens two lists start with alike.
+pub(super) fn shared_len(a: &[u32], b: &[u32]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }
 
 /// Fills a state tensor with zero bytes, which mean zero in every type.

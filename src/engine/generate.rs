@@ -67,6 +67,23 @@ impl Generated {
         let picked = self.tokens.len() + usize::from(matches!(self.stop, Stop::End(_)));
         (picked > 1).then(|| (picked - 1) as f64 / self.decode_time.as_secs_f64())
     }
+
+    /// Takes a token that was picked, and gives the reason to stop, if there is one.
+    fn add(
+        &mut self,
+        token: u32,
+        options: &GenerateOptions,
+        observe: &mut dyn FnMut(Event) -> ControlFlow<()>,
+    ) -> Option<Stop> {
+        if options.end_tokens.contains(&token) {
+            return Some(Stop::End(token));
+        }
+        self.tokens.push(token);
+        if observe(Event::Token(token)).is_break() {
+            return Some(Stop::Cancelled);
+        }
+        (Some(self.tokens.len()) == options.limit).then_some(Stop::Limit)
+    }
 }
 
 impl Engine {
@@ -137,54 +154,27 @@ impl Writer<'_> {
         self.engine.update_draft_model(self.sequence)?;
         let token = self.sampler.sample_readout(outputs.readout(0))?;
         self.answer.prompt_time = Some(start.elapsed());
-        Ok(self.add(token))
+        Ok(self.answer.add(token, self.options, self.observe))
     }
 
-    /// Reads the last token with any drafts. It picks a token after each, until one is not the next draft.
+    /// Reads the last token with any drafts, and picks what follows.
     fn write(&mut self) -> Result<Option<Stop>> {
         let (Some(&last), Some(room)) = (self.answer.tokens.last(), self.engine.room().checked_sub(1)) else {
             return Ok(Some(Stop::Context));
         };
-        let (start, len) = (Instant::now(), self.engine.tokens(self.sequence)?.len());
         let wanted = self.options.limit.map_or(usize::MAX, |limit| limit - self.answer.tokens.len());
-        let (pace, round) =
-            self.engine.speculate(self.sequence, last, room.min(wanted - 1), self.sampler.readout())?;
-        self.answer.passes += 1;
-        self.answer.drafted += round.drafts.len();
-        let time = start.elapsed();
-        self.answer.decode_time += time;
-
-        let mut picked = Vec::new();
-        let stop = loop {
-            let (start, row) = (Instant::now(), picked.len());
-            let token = match self.sampler.sample_readout(round.row(row)) {
-                Ok(token) => token,
-                Err(error) => break Err(error),
-            };
+        let (most, readout, mut stop) = (room.min(wanted - 1), self.sampler.readout(), None);
+        let written = self.engine.write(self.sequence, last, most, readout, &mut |row| {
+            let start = Instant::now();
+            let token = self.sampler.sample_readout(row)?;
             self.answer.decode_time += start.elapsed();
-            let is_accepted = round.drafts.get(row) == Some(&token);
-            self.answer.accepted += usize::from(is_accepted);
-            picked.push(token);
-            match self.add(token) {
-                None if is_accepted => {}
-                stop => break Ok(stop),
-            }
-        };
-        // The sequence keeps `last` and all that was picked but the newest.
-        self.engine.truncate(self.sequence, len + picked.len().max(1))?;
-        let seconds = (!self.engine.passes.was_new()).then_some(time.as_secs_f64());
-        self.engine.pacing.learn(&pace, &round.drafts, &picked, seconds);
-        stop
-    }
-
-    fn add(&mut self, token: u32) -> Option<Stop> {
-        if self.options.end_tokens.contains(&token) {
-            return Some(Stop::End(token));
-        }
-        self.answer.tokens.push(token);
-        if (self.observe)(Event::Token(token)).is_break() {
-            return Some(Stop::Cancelled);
-        }
-        (Some(self.answer.tokens.len()) == self.options.limit).then_some(Stop::Limit)
+            stop = self.answer.add(token, self.options, self.observe);
+            Ok(if stop.is_some() { ControlFlow::Break(token) } else { ControlFlow::Continue(token) })
+        })?;
+        self.answer.passes += 1;
+        self.answer.drafted += written.drafted;
+        self.answer.accepted += written.accepted;
+        self.answer.decode_time += written.time;
+        Ok(stop)
     }
 }

@@ -1,5 +1,8 @@
 //! One pass with drafts: where they come from, and the rows that check them.
 
+use std::ops::ControlFlow;
+use std::time::{Duration, Instant};
+
 use super::pacing::{Offer, Pace, Source};
 use super::{Batch, Engine, SequenceId, ngram};
 use crate::model::{PassInputs, PassShape, Readout};
@@ -23,6 +26,17 @@ impl Round {
         self.rows.chunks(self.row_len).nth(drafts).unwrap_or_default()
     }
 }
+
+/// What came of [`Engine::write`].
+pub(super) struct Written {
+    pub drafted: usize,
+    pub accepted: usize,
+    /// That of the pass alone.
+    pub time: Duration,
+}
+
+/// Picks a token from a row, and says whether more are wanted.
+pub(super) type Pick<'a> = &'a mut dyn FnMut(&[f32]) -> Result<ControlFlow<u32, u32>>;
 
 impl Engine {
     /// Has the model's [drafter](crate::model::Model::has_drafter) guess `drafts` tokens after `token`, and adds them
@@ -93,8 +107,41 @@ impl Engine {
         Ok(Round { drafts, probabilities, rows, row_len })
     }
 
+    /// Reads `token` with up to `most` drafts, and picks a token after each until one is not the next draft. The
+    /// sequence keeps `token` and all that was picked but the newest.
+    pub(super) fn write(
+        &mut self,
+        sequence: SequenceId,
+        token: u32,
+        most: usize,
+        readout: Readout,
+        pick: Pick,
+    ) -> Result<Written> {
+        let (start, len) = (Instant::now(), self.tokens(sequence)?.len());
+        let (pace, round) = self.speculate(sequence, token, most, readout)?;
+        let mut written = Written { drafted: round.drafts.len(), accepted: 0, time: start.elapsed() };
+        let mut picked = Vec::new();
+        let outcome = loop {
+            let flow = match pick(round.row(picked.len())) {
+                Ok(flow) => flow,
+                Err(error) => break Err(error),
+            };
+            let (ControlFlow::Continue(token) | ControlFlow::Break(token)) = flow;
+            let is_accepted = round.drafts.get(picked.len()) == Some(&token);
+            written.accepted += usize::from(is_accepted);
+            picked.push(token);
+            if flow.is_break() || !is_accepted {
+                break Ok(());
+            }
+        };
+        self.truncate(sequence, len + picked.len().max(1))?;
+        let seconds = (!self.passes.was_new()).then_some(written.time.as_secs_f64());
+        self.pacing.learn(&pace, &round.drafts, &picked, seconds);
+        outcome.map(|()| written)
+    }
+
     /// Adds `token` to a sequence, with up to `most` drafts from whichever source promises most.
-    pub(super) fn speculate(
+    fn speculate(
         &mut self,
         sequence: SequenceId,
         token: u32,

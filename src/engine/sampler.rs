@@ -83,7 +83,7 @@ impl Sampler {
 
     /// Picks a token. Of equally likely ones, the lowest id ranks first.
     pub fn sample(&mut self, logits: &[f32]) -> Result<u32> {
-        self.pick((0..).zip(logits.iter().copied()))
+        self.sample_among((0..).zip(logits.iter().copied()))
     }
 
     /// Picks the token that [`sample`](Self::sample) would, from a row of its [`readout`](Self::readout).
@@ -91,10 +91,11 @@ impl Sampler {
         if self.readout() == Readout::Logits {
             return self.sample(row);
         }
-        self.pick(row.as_chunks().0.iter().map(|&[logit, token]| (token as u32, logit)))
+        self.sample_among(row.as_chunks().0.iter().map(|&[logit, token]| (token as u32, logit)))
     }
 
-    fn pick(&mut self, logits: impl Iterator<Item = (u32, f32)> + Clone) -> Result<u32> {
+    /// Picks from some tokens with their logits, in any order. One with a logit of minus infinity is never picked.
+    pub fn sample_among(&mut self, logits: impl Iterator<Item = (u32, f32)> + Clone) -> Result<u32> {
         if let Some((token, logit)) =
             logits.clone().find(|&(_, logit)| logit.is_nan() || logit == f32::INFINITY)
         {
@@ -139,11 +140,19 @@ impl Sampler {
 fn likeliest(logits: impl Iterator<Item = (u32, f32)>, count: usize) -> Vec<(u32, f32)> {
     // Adding zero makes the two zeros equal.
     let by_rank = |a: &(u32, f32), b: &(u32, f32)| (b.1 + 0.0).total_cmp(&(a.1 + 0.0)).then(a.0.cmp(&b.0));
-    let mut ranked: Vec<_> = logits.filter(|(_, logit)| logit.is_finite()).collect();
-    if (1..ranked.len()).contains(&count) {
-        ranked.select_nth_unstable_by(count, by_rank);
-        ranked.truncate(count);
+    let count = if count == 0 { usize::MAX } else { count };
+    let (mut ranked, mut floor) = (Vec::new(), f32::MIN);
+    // Once the floor has risen, nearly all of a large vocabulary costs one comparison.
+    for entry in logits {
+        if entry.1 >= floor {
+            ranked.push(entry);
+            if ranked.len() / 2 > count {
+                floor = ranked.select_nth_unstable_by(count, by_rank).1.1;
+                ranked.truncate(count);
+            }
+        }
     }
     ranked.sort_unstable_by(by_rank);
+    ranked.truncate(count);
     ranked
 }

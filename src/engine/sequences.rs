@@ -1,6 +1,7 @@
 //! The record of each sequence: its tokens, and how much of them the layers still remember. It touches no device.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::model::{Cache, Model};
@@ -116,21 +117,31 @@ impl Sequences {
         Ok(())
     }
 
-    /// Keeps a sequence's present state. Past the cache's limit, the oldest checkpoint of any sequence goes.
-    pub fn checkpoint(&mut self, id: SequenceId) -> Result<()> {
+    /// Keeps a sequence's present state. Past the cache's limit, the checkpoint of least `worth` goes, and of equals
+    /// the oldest. That is told a checkpoint's sequence, and the tokens that lie between it and the one before.
+    pub fn checkpoint(
+        &mut self,
+        id: SequenceId,
+        worth: impl Fn(SequenceId, Range<usize>) -> usize,
+    ) -> Result<()> {
         let (time, sequence) = (tick(), self.get_mut(id)?);
         let Some(&state) = sequence.recent.back() else { return Ok(()) };
         sequence.checkpoints.retain(|(older, _)| older.len != state.len);
         sequence.checkpoints.push((state, time));
 
         // Forks share the checkpoints that they were made with.
-        let mut times: Vec<_> =
-            self.iter().flat_map(|(_, own)| &own.checkpoints).map(|kept| kept.1).collect();
-        times.sort_unstable();
-        times.dedup();
-        let dropped = &times[..times.len().saturating_sub(self.cache.checkpoints)];
+        let mut worths = BTreeMap::new();
+        for (id, own) in self.iter() {
+            let mut before = 0;
+            for &(State { len, .. }, time) in &own.checkpoints {
+                let known = worths.entry(time).or_default();
+                *known = worth(id, std::mem::replace(&mut before, len)..len).max(*known);
+            }
+        }
+        let is_over = worths.len() > self.cache.checkpoints;
+        let dropped = worths.into_iter().min_by_key(|&(_, worth)| worth).filter(|_| is_over);
         for sequence in self.places.iter_mut().flatten() {
-            sequence.checkpoints.retain(|(_, time)| !dropped.contains(time));
+            sequence.checkpoints.retain(|&(_, time)| dropped.is_none_or(|dropped| dropped.0 != time));
         }
         Ok(())
     }

@@ -4,6 +4,7 @@ mod generate;
 mod passes;
 mod random_edits;
 mod relay;
+mod scheduler;
 mod sequences;
 
 use piebald::engine::{Engine, EngineOptions};
