@@ -15,5 +15,6 @@ mod plan;
 mod plugin;
 mod released;
 mod schedule;
+mod serve;
 mod speculation;
 mod support;

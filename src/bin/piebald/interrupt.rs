@@ -54,6 +54,18 @@ pub fn is_pending() -> bool {
     PENDING.load(SeqCst) != 0
 }
 
+#[cfg(feature = "serve")]
+pub fn is_ctrl_c() -> bool {
+    PENDING.load(SeqCst) == signal_hook::consts::SIGINT
+}
+
+/// Undoes [`defer`], and forgets any signal that came meanwhile.
+#[cfg(feature = "serve")]
+pub fn dismiss() {
+    IS_DEFERRED.store(false, SeqCst);
+    PENDING.store(0, SeqCst);
+}
+
 /// Dies of the signal that came, if one did, so that a shell stops its script too.
 pub fn end_if_pending() {
     if is_pending() {

@@ -2,6 +2,8 @@
 
 mod arguments;
 mod bench;
+#[cfg(feature = "serve")]
+mod chat;
 mod check;
 mod console;
 mod corpus;
@@ -22,6 +24,8 @@ mod plan;
 mod profiles;
 mod quantize;
 mod run;
+#[cfg(feature = "serve")]
+mod serve;
 mod speculation;
 mod spellings;
 mod state;
@@ -46,6 +50,12 @@ struct Cli {
 enum Command {
     /// Answer a prompt
     Run(run::Args),
+    /// Serve OpenAI's API over HTTP
+    #[cfg(feature = "serve")]
+    Serve(serve::Args),
+    /// Hold a conversation in the terminal
+    #[cfg(feature = "serve")]
+    Chat(chat::Args),
     /// Compute the logits after each of some tokens
     Logits(logits::Args),
     /// Measure prefill and decode speed
@@ -77,6 +87,10 @@ fn main() -> ExitCode {
     console::show_library_messages(cli.verbose);
     let outcome = interrupt::watch().and_then(|()| match cli.command {
         Command::Run(args) => args.run(),
+        #[cfg(feature = "serve")]
+        Command::Serve(args) => args.run(),
+        #[cfg(feature = "serve")]
+        Command::Chat(args) => args.run(),
         Command::Logits(args) => args.run(),
         Command::Bench(args) => args.run(),
         Command::Kernels(args) => args.run(),

@@ -119,6 +119,12 @@ pub struct LoadOptions {
     /// How many sequences there are at once, if the command has several.
     #[arg(skip)]
     pub sequences: Option<usize>,
+    /// How many older recurrent states are kept.
+    #[arg(skip)]
+    pub checkpoints: usize,
+    /// How many tokens a layer with a window must be able to go back, if that is more than a batch.
+    #[arg(skip)]
+    pub window_reach: usize,
     /// Set for the base that `eval` compares with.
     #[arg(skip)]
     ignores_slice_types: bool,
@@ -196,7 +202,8 @@ impl LoadOptions {
         let mut cache = Cache::new(self.context(config).unwrap_or(preferred));
         let [keys, values] = self.cache_types();
         (cache.dtype, cache.value_dtype) = (keys, Some(values));
-        (cache.sequences, cache.window_batch) = (self.sequences.unwrap_or(1), batch);
+        (cache.sequences, cache.checkpoints) = (self.sequences.unwrap_or(1), self.checkpoints);
+        cache.window_batch = batch.max(self.window_reach);
         cache.check(config)?;
         if needed > cache.context {
             let context = cache.context;

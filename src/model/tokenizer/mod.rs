@@ -142,6 +142,13 @@ impl Tokenizer {
         TextStream::new(self)
     }
 
+    /// The bytes that `token` adds to the text, which need not be whole characters.
+    pub fn bytes(&self, token: u32) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        self.append_bytes(token, &mut bytes);
+        bytes
+    }
+
     /// Appends the bytes of `token`. Ids that only pad the output head have none.
     fn append_bytes(&self, token: u32, bytes: &mut Vec<u8>) {
         match self.pipeline.get_added_vocabulary().get_added_tokens_decoder().get(&token) {
