@@ -37,7 +37,7 @@ def serving(command: list[str], ready: str) -> Iterator[int]:
                 if process.poll() is not None:
                     raise SystemExit(said)
                 time.sleep(0.1)
-            print(*(line for line in said.splitlines() if "system_info" in line), end="\n")
+            print(*(f"{line}\n\n" for line in said.splitlines() if "system_info" in line), end="")
             yield port
         finally:
             process.terminate()
@@ -83,9 +83,19 @@ def main() -> None:
         "--peer", default="llama-server", help="the command of one that is built for this processor"
     )
     parser.add_argument("--threads", default="2")
+    parser.add_argument("--clients", type=int, nargs="+", default=CLIENTS)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    shared = ["-m", arguments.model, "-t", arguments.threads, "-c", "8192", "--parallel", str(max(CLIENTS))]
+    shared = [
+        "-m",
+        arguments.model,
+        "-t",
+        arguments.threads,
+        "-c",
+        "8192",
+        "--parallel",
+        str(max(arguments.clients + CLIENTS)),
+    ]
     commands = [
         ([arguments.piebald, "serve", "--devices", "cpu", "--spec-type", "none", *shared], "serving "),
         ([*shlex.split(arguments.peer), "-dev", "none", *shared], "listening on"),
@@ -96,7 +106,7 @@ def main() -> None:
             ask(port, 0)
         print("| Clients | Tokens/s | llama.cpp | Ratio | First token, ms | llama.cpp | Ratio | Prompt |")
         print("|---" * 8 + "|")
-        for clients in CLIENTS:
+        for clients in arguments.clients:
             firsts = [1000 * clients + 20 * at for at in range(arguments.rounds)]
             rounds = [[measure(port, clients, first) for port in ports] for first in firsts]
             cells = [str(clients)]

@@ -17,6 +17,16 @@ def nested(depth):
     return json.loads("[" * depth + "]" * depth)
 
 
+def chain(links):
+    """A schema whose references lead from each array to the next."""
+    arrays = {str(at): {"items": {"$ref": f"#/$defs/{at + 1}"}} for at in range(links)}
+    return {"$defs": {**arrays, str(links): {}}, "$ref": "#/$defs/0"}
+
+
+def json_of(schema):
+    return {"response_format": {"type": "json_object", "schema": schema}}
+
+
 def function(**fields):
     return {"type": "function", "function": fields}
 
@@ -60,8 +70,15 @@ class Refusals(WithServer):
             ({"tools": [function(name="a")] * 2}, "tools has a twice"),
             ({"tool_choice": "required"}, "isn't among the tools"),
             ({"response_format": {"type": "xml"}}, "response_format.type is"),
-            ({"response_format": {"type": "json_object", "schema": {"$ref": "#/no"}}}, "can't be enforced"),
-            ({"response_format": {"type": "json_object", "schema": {"enum": []}}}, "can't be enforced"),
+            (json_of({"$ref": "#/no"}), "can't be enforced"),
+            (json_of({"items": {"required": ["a"] * 1025}}), "over 1024 properties"),
+            (json_of({"enum": []}), "can't be enforced"),
+            (json_of(chain(1024)), "references lead through over 2048 levels"),
+            (json_of({"enum": ["." * (128 << 10)]}), "over 128 KiB"),
+            (
+                {"tools": [function(name="a", parameters=chain(1024))]},
+                "tools[0].function.parameters has a schema",
+            ),
             ({"chat_template_kwargs": {"messages": 1}}, "messages can't be given as a variable"),
             ({"metadata": nested(64)}, "nested more than 64 deep"),
         ]:
@@ -69,7 +86,7 @@ class Refusals(WithServer):
         for prompt in ["", [], [384], ["a", "b"], {}]:
             self.assert_refused(self.server.send(COMPLETIONS, {"prompt": prompt}), 400, "prompt must")
 
-    def test_fields_that_change_nothing_are_taken(self):
+    def test_fields_that_change_nothing_or_are_just_within_a_limit_are_taken(self):
         for fields in [
             {
                 "n": 1,
@@ -81,6 +98,8 @@ class Refusals(WithServer):
                 "metadata": nested(63),
             },
             {"seed": -1, "top_k": -1, "max_completion_tokens": -1, "logprobs": False, "top_logprobs": 0},
+            json_of(chain(1023)),
+            json_of({"properties": {str(at): {} for at in range(1024)}}),
             {"seed": 2**64 - 1, "reasoning_effort": "low", "response_format": {"type": "text"}},
         ]:
             response = self.server.send(CHAT, b"\xef\xbb\xbf" + json.dumps(HELLO | fields).encode())

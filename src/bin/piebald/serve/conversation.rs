@@ -7,7 +7,7 @@ use super::failure::Failure;
 use super::fields::Fields;
 use super::form::{Choice, Form, Tool};
 use super::parser::is_of_name;
-use super::request::check_bytes;
+use super::request::{check_bytes, check_schema};
 use super::service::Service;
 use super::style::{Calls, Thinking};
 
@@ -70,7 +70,9 @@ fn read_tool(mut tool: Fields) -> Result<Tool, Failure> {
     if *parameters.entry("type").or_insert("object".into()) != "object" {
         return Err(function.mistake("parameters", "must be the schema of an object"));
     }
-    Ok(Tool { name, parameters: parameters.into(), is_strict: function.take("strict")?.unwrap_or(false) })
+    let parameters = parameters.into();
+    check_schema(&parameters).map_err(|reason| function.mistake("parameters", reason))?;
+    Ok(Tool { name, parameters, is_strict: function.take("strict")?.unwrap_or(false) })
 }
 
 fn read_choice(choice: Value, form: &mut Form) -> Result<(), Failure> {

@@ -65,7 +65,8 @@ impl Tool {
             } else if let Some(types) =
                 schema["type"].as_array().cloned().filter(|_| schema["enum"].is_null())
             {
-                for kind in types {
+                // JSON has seven.
+                for kind in types.into_iter().take(7) {
                     schema["type"] = kind;
                     found.push(schema.clone());
                 }

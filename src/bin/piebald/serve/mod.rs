@@ -35,8 +35,8 @@ use crate::{console, interrupt, values::count_in};
 use http::Server;
 use service::{Service, ServiceOptions};
 
-/// Templates and grammars recurse as deep as a request is nested.
-const STACK_BYTES: usize = 16 << 20;
+/// Templates and grammars recurse as deep as a request is nested, and as far as a schema's references lead.
+const STACK_BYTES: usize = 64 << 20;
 /// How long clients have to take their last bytes, once the engine has stopped.
 const LAST_BYTES_TIME: Duration = Duration::from_secs(2);
 

@@ -1,9 +1,9 @@
 //! Checks the body of a request, and makes of it all that an answer needs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use axum::http::StatusCode;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::conversation;
 use super::failure::Failure;
@@ -14,6 +14,11 @@ use super::picker::{Picker, Sampling};
 use super::service::Service;
 
 const MAX_NESTING: usize = 64;
+const MAX_SCHEMA_KIB: usize = 128;
+/// For the depths of all that a schema refers to, added up.
+const MAX_REFERRED_NESTING: usize = 2048;
+/// Of one object. The time to compile them grows with the square.
+const MAX_PROPERTIES: usize = 1024;
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 const MAX_RIVALS: usize = 20;
@@ -205,7 +210,7 @@ fn read_logprobs(fields: &mut Fields, is_chat: bool) -> Result<Option<usize>, Fa
 fn read_schema(fields: &mut Fields) -> Result<Option<Value>, Failure> {
     let Some(format) = fields.take("response_format")? else { return Ok(None) };
     let mut format = Fields::new("response_format", format)?;
-    let schema: Option<serde_json::Map<_, _>> = match format.require::<String>("type")?.as_str() {
+    let schema: Option<Map<_, _>> = match format.require::<String>("type")?.as_str() {
         "text" => return Ok(None),
         // llama.cpp takes a schema here too.
         "json_object" => format.take("schema")?,
@@ -216,7 +221,34 @@ fn read_schema(fields: &mut Fields) -> Result<Option<Value>, Failure> {
             );
         }
     };
-    Ok(Some(schema.map_or(json!({"type": "object"}), Value::Object)))
+    let schema = schema.map_or(json!({"type": "object"}), Value::Object);
+    check_schema(&schema).map_err(|reason| fields.mistake("response_format", reason))?;
+    Ok(Some(schema))
+}
+
+/// A schema is compiled by recursion, which follows its references. A long chain of those would overflow the stack.
+pub fn check_schema(schema: &Value) -> Result<(), String> {
+    if schema.to_string().len() > MAX_SCHEMA_KIB << 10 {
+        return Err(format!("has a schema of over {MAX_SCHEMA_KIB} KiB"));
+    }
+    let (mut left, mut paths) = (vec![schema], HashSet::new());
+    while let Some(value) = left.pop() {
+        let counts =
+            [value["properties"].as_object().map(Map::len), value["required"].as_array().map(Vec::len)];
+        if counts.iter().any(|&count| count > Some(MAX_PROPERTIES)) {
+            return Err(format!("has a schema with over {MAX_PROPERTIES} properties in one object"));
+        }
+        paths.extend(value["$ref"].as_str());
+        left.extend(value.as_array().into_iter().flatten());
+        left.extend(value.as_object().into_iter().flat_map(|fields| fields.values()));
+    }
+    let depth = |path: &str| {
+        path.strip_prefix('#').and_then(|path| schema.pointer(path)).map_or(MAX_NESTING, nesting)
+    };
+    if paths.into_iter().map(depth).sum::<usize>() > MAX_REFERRED_NESTING {
+        return Err(format!("has a schema whose references lead through over {MAX_REFERRED_NESTING} levels"));
+    }
+    Ok(())
 }
 
 /// A completion's prompt: a string or a list of tokens, or a list of one of those.
