@@ -40,7 +40,7 @@ def serving(command: list[str], ready: str) -> Iterator[int]:
             print(*(f"{line}\n\n" for line in said.splitlines() if "system_info" in line), end="")
             yield port
         finally:
-            process.terminate()
+            process.kill()
             process.wait()
 
 
