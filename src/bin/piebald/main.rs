@@ -50,14 +50,14 @@ struct Cli {
 enum Command {
     /// Answer a prompt
     Run(run::Args),
+    /// Compute the logits after each of some tokens
+    Logits(logits::Args),
     /// Serve OpenAI's API over HTTP
     #[cfg(feature = "serve")]
     Serve(serve::Args),
     /// Hold a conversation in the terminal
     #[cfg(feature = "serve")]
     Chat(chat::Args),
-    /// Compute the logits after each of some tokens
-    Logits(logits::Args),
     /// Measure prefill and decode speed
     Bench(bench::Args),
     /// Measure matrix products by themselves
