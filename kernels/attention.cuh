@@ -35,7 +35,7 @@ struct Reach {
 
 // The keys that a query sees, where its mask allows. Their rows are all in the cache.
 INLINE Reach reach_of(const AttentionParams& p, uint32_t query) {
-    const uint32_t rows = p.k.shape[1];
+    const uint32_t rows = p.keys;
     uint32_t first = 0, count = rows;
     if (p.positions) count = max(at<const int32_t>(p.positions)[query], -1) + 1u;
     if (p.ranges) {
@@ -51,6 +51,13 @@ INLINE Reach reach_of(const AttentionParams& p, uint32_t query) {
 
 // How far a key lies from its sequence's first row.
 INLINE uint32_t place_in_ring(const AttentionParams& p, uint32_t key) { return key < p.ring ? key : key % p.ring; }
+
+// The cache's row that holds the key of one of the mask's columns, or NO_ROW.
+INLINE uint32_t listed_row(const AttentionParams& p, uint32_t column, uint32_t batch) {
+    if (!p.rows.data) return column;
+    const uint32_t row = __ldg(at<const uint32_t>(row_of(p.rows, batch, 0, 0)) + column);
+    return row < p.k.shape[1] ? row : NO_ROW;
+}
 
 INLINE uint64_t mask_row(const AttentionParams& p, const Query& row) {
     return p.mask.rows.data ? repeated_row_of(p.mask, {row.query, row.head, row.batch}) : 0;

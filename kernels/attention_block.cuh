@@ -105,7 +105,7 @@ INLINE Stop next_stop(const AttentionParams& p, const BlockRows& rows, const Rea
         const uint32_t key = first_key + typename Tiles::Plain().my_key(), row = reach.first + place_in_ring(p, key);
         if (!p.mask.rows.data || first_key >= reach.end) return {first_key, reach.has(key) ? row : NO_ROW};
         const bool is_seen = mask_shows<Tiles::Plain::LANES>(p, rows, key, row);
-        if (uniform(__syncthreads_or(is_seen))) return {first_key, is_seen ? row : NO_ROW};
+        if (uniform(__syncthreads_or(is_seen))) return {first_key, is_seen ? listed_row(p, row, rows.batch) : NO_ROW};
     }
 }
 

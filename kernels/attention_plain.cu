@@ -22,13 +22,14 @@ KERNEL __launch_bounds__(WARP) void attention_plain(const AttentionParams p) {
     for (uint32_t i = threadIdx.x; i < ATTENTION_PLAIN_VALUES; i += WARP) sums[i] = 0.0f;
 #pragma unroll 1
     for (uint32_t key = reach.start + blockIdx.y; key < reach.end; key += p.splits) {
-        const uint32_t cache_row = reach.first + place_in_ring(p, key);
-        const float bias = mask ? mask_value(p, mask, cache_row) : 0.0f;
+        const uint32_t column = reach.first + place_in_ring(p, key);
+        const float bias = mask ? mask_value(p, mask, column) : 0.0f;
         if (bias == minus_infinity()) continue;
+        const uint32_t cache_row = listed_row(p, column, batch);
         const uint64_t k = row_of(p.k.rows, cache_row, kv_head, batch), v = row_of(p.v.rows, cache_row, kv_head, batch);
         float dot = 0.0f;
 #pragma unroll 1
-        for (uint32_t i = threadIdx.x; i < p.k.shape[0]; i += WARP)
+        for (uint32_t i = threadIdx.x; i < p.k.shape[0] && cache_row != NO_ROW; i += WARP)
             dot += q[i] * load_value(p.k.type, p.k.packed, k, p.k.shape[0], i);
         const float scaled = reduce_lanes(dot, Sum()) * p.scale;
         const float score = (p.soft_cap != 0.0f ? p.soft_cap * tanhf(scaled) : scaled) + bias;
@@ -38,7 +39,8 @@ KERNEL __launch_bounds__(WARP) void attention_plain(const AttentionParams p) {
         total = total * kept + weight;
 #pragma unroll 1
         for (uint32_t i = threadIdx.x; i < count; i += WARP) {
-            sums[i] = sums[i] * kept + weight * load_value(p.v.type, p.v.packed, v, p.v.shape[0], first + i);
+            const float value = cache_row == NO_ROW ? 0.0f : load_value(p.v.type, p.v.packed, v, p.v.shape[0], first + i);
+            sums[i] = sums[i] * kept + weight * value;
         }
     }
     RowResult<COUNT> result = {row, blockIdx.z, greatest, total};

@@ -27,6 +27,10 @@ struct Channel {
         return row_of(rows, i1, i2, 0) + index * sizeof(float);
     }
 
+    INLINE uint64_t remembered(const DeltaNetParams& p, uint32_t time, uint32_t slot) const {
+        return row_of(p.history, time, slot, 0) + index * p.history_step;
+    }
+
     INLINE float input(const DeltaNetParams& p, uint32_t token, uint32_t sequence) const {
         return __ldg(at<const float>(in(p.x, token, sequence)));
     }
@@ -39,7 +43,7 @@ struct Channel {
 
     // Zeros, unless `slot` is one.
     INLINE History history_in(const DeltaNetParams& p, int32_t slot) const {
-        uint64_t from = in(p.history, 0, slot);
+        uint64_t from = remembered(p, 0, slot);
         History history;
 #pragma unroll
         for (uint32_t i = 0; i < KEPT; ++i, from += p.history.stride[0])
@@ -49,7 +53,7 @@ struct Channel {
 
     INLINE void store(const DeltaNetParams& p, const History& history, int32_t slot) const {
 #pragma unroll
-        for (uint32_t i = 0; i < KEPT; ++i) *at<float>(in(p.history, i, slot)) = history.values[i];
+        for (uint32_t i = 0; i < KEPT; ++i) *at<float>(remembered(p, i, slot)) = history.values[i];
     }
 
     // Gives a token's result, and adds its input to the history.
@@ -78,5 +82,8 @@ struct RawGates {
 };
 
 // What a query or a key is multiplied by, and a head's result, given the sum of its squares.
-INLINE float key_norm_scale(const DeltaNetParams& p, float squares) { return 1.0f / sqrtf(squares + p.key_eps); }
+INLINE float key_norm_scale(const DeltaNetParams& p, float squares) {
+    const float length = sqrtf(squares + p.key_eps);
+    return 1.0f / (length < p.key_floor ? p.key_floor : length);
+}
 INLINE float result_norm_scale(const DeltaNetParams& p, float squares) { return 1.0f / sqrtf(squares / p.len + p.eps); }

@@ -12,6 +12,9 @@ KERNEL __launch_bounds__(RECURRENT_THREADS) void causal_conv(const ConvolutionPa
     const uint32_t channel = blockIdx.x * blockDim.x + threadIdx.x, batch = blockIdx.z;
     if (channel >= p.channels) return;
     const auto place = [&](const Rows& rows, uint32_t i1, uint32_t i2) { return at<float>(row_of(rows, i1, i2, 0)) + channel; };
+    const auto remembered = [&](uint32_t time, uint32_t slot) {
+        return at<float>(row_of(p.history, time, slot, 0) + channel * p.history_step);
+    };
     const float* taps = at<const float>(row_of(p.kernel, channel, 0, 0));
     const bool is_keeper = blockIdx.y == 0;
     const uint32_t begin = blockIdx.y * CONVOLUTION_TOKENS, end = min(p.tokens, begin + CONVOLUTION_TOKENS);
@@ -22,7 +25,7 @@ KERNEL __launch_bounds__(RECURRENT_THREADS) void causal_conv(const ConvolutionPa
         if (use.load != TOKEN_BEFORE) first = token;
         if (is_keeper && first == token) {
             for (uint32_t time = 0; time < p.kept; ++time)
-                earlier[time][threadIdx.x] = use.load == ZEROS ? 0.0f : *place(p.history, time, use.load);
+                earlier[time][threadIdx.x] = use.load == ZEROS ? 0.0f : *remembered(time, use.load);
         }
         const auto input_at = [&](uint32_t tap) {
             const uint32_t time = token - first + tap;
@@ -34,7 +37,7 @@ KERNEL __launch_bounds__(RECURRENT_THREADS) void causal_conv(const ConvolutionPa
             *place(p.out, token, batch) = activate(p.activation, sum);
         }
         if (is_keeper && use.store >= 0) {
-            for (uint32_t time = 0; time < p.kept; ++time) *place(p.history, time, use.store) = input_at(time + 1);
+            for (uint32_t time = 0; time < p.kept; ++time) *remembered(time, use.store) = input_at(time + 1);
         }
     }
 }

@@ -36,6 +36,9 @@ pub enum Error {
         /// The size of the request.
         bytes: u64,
     },
+    /// A graph needs more room than the [`Scratch`](crate::Scratch) that it was to be compiled in.
+    #[error("the scratch doesn't hold this graph: {0}")]
+    ScratchTooSmall(String),
     /// No plan fits the models on the devices. Nothing was loaded.
     #[error("{reason}")]
     #[non_exhaustive]

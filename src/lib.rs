@@ -63,8 +63,8 @@ pub use graph::{
     RopeSections, Route, Routing, Shape, Slice, Split, SplitAxis, TensorSpec, UnaryOp,
 };
 pub use runtime::{
-    Context, ContextOptions, Executable, Inputs, Scratch, Tensor, TensorSet, WriteOptions, cpu_device,
-    cuda_devices,
+    Context, ContextOptions, Executable, Inputs, PinnedBytes, Scratch, Tensor, TensorSet, WriteOptions,
+    cpu_device, cuda_devices,
 };
 pub use sched::{
     CompileOptions, DeviceLoad, Exchange, PlaceOptions, Placement, Schedule, ScheduleCounts, SplitMode, place,

@@ -28,6 +28,8 @@ typedef struct AttentionParams {
     Rows q, out;
     // If present, the result is multiplied by its sigmoid.
     Rows gate;
+    // If present: for each of the batch, the cache's row of every key. Otherwise a key's row is its column in the mask.
+    Rows rows;
     Tensor k, v, mask;
     uint64_t positions, ranges, range_stride, sinks;
     // With several splits: for each part of a row and each split, the unnormalised values, and the greatest score
@@ -46,5 +48,6 @@ typedef struct AttentionParams {
     // The splits that fill the card. A block of many rows takes more than these only for a long context.
     uint32_t filling_splits;
     uint32_t block_rows;
-    uint32_t unused;
+    // The length of the lists of rows, or else of the cache.
+    uint32_t keys;
 } AttentionParams;

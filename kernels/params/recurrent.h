@@ -34,6 +34,8 @@ typedef struct Slots {
 // x and out are [channels, tokens, batch], the kernel [kept + 1, channels] and the history [channels, kept, slots].
 typedef struct ConvolutionParams {
     Rows x, kernel, history, out;
+    // The bytes between two channels of the history.
+    uint64_t history_step;
     Slots slots;
     uint32_t channels, tokens, kept;
     uint32_t activation;
@@ -59,6 +61,7 @@ typedef struct DeltaChunkParams {
 // of v. The rest are as for the rule.
 typedef struct DeltaNetParams {
     Rows x, kernel, history;
+    uint64_t history_step;
     // Before their activations.
     Rows step, beta, gate;
     Rows state, out;
@@ -68,7 +71,9 @@ typedef struct DeltaNetParams {
     // One for each key head of each sequence.
     uint64_t counters;
     uint32_t len, key_heads, tokens;
-    float scale, key_eps, eps;
+    // A query or a key is divided by sqrt(squares + key_eps), or by key_floor if that is greater.
+    float scale, key_eps, key_floor, eps;
+    uint32_t unused;
 } DeltaNetParams;
 
 // The rule's v and out are both the net's out. It has no q, k, gate or beta.

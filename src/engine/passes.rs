@@ -119,8 +119,7 @@ impl Passes {
         };
         if let Some(scratch) = &self.scratch {
             match compile(shape, build(shape)?, scratch) {
-                // The scratch is too small.
-                Err(Error::Invalid(_)) => {}
+                Err(Error::ScratchTooSmall(_)) => {}
                 pass => return pass.map(|pass| self.kept.push(pass)),
             }
         }

@@ -47,6 +47,31 @@ impl Graph {
         self.push(Kind::Concat { axis }, parts, dtype, first.shape().with(axis, len))
     }
 
+    /// The sum of `parts` on each of `devices`, with the same bits on all. It is the exchange of `tensor` mode, for a
+    /// frontend that cuts its own model.
+    ///
+    /// The parts are contiguous `f32` nodes of one shape. Each is [pinned](Self::pin) to its own one of the devices,
+    /// or is a view of such a node, and they are in the devices' order. A device may have none.
+    pub fn all_reduce(&mut self, parts: &[NodeId], devices: &[DeviceId]) -> Result<NodeId> {
+        let nodes = parts.iter().map(|&part| self.node(part)).collect::<Result<Vec<_>>>()?;
+        let refuse = |rule: &str| Err(self.rule_error("all_reduce", rule, parts));
+        let Some(shape) = nodes.first().map(|first| first.shape()) else {
+            return refuse("it needs one or more parts");
+        };
+        if !nodes.iter().all(|it| it.dtype == DType::F32 && it.shape() == shape && it.layout.is_contiguous())
+        {
+            return refuse("the parts must be contiguous f32 of one shape");
+        }
+        if let Err(reason) = BufferType::Mirrored(devices.to_vec()).check(DType::F32, shape) {
+            return refuse(&reason);
+        }
+        let mut homes = devices.iter().map(|&device| Some(BufferType::Device(device)));
+        if !parts.iter().all(|&part| homes.any(|home| home == self.root(part).buffer)) {
+            return refuse("each part must be pinned to its own one of the devices, in their order");
+        }
+        self.exchange(Combine::Sum, parts, devices)
+    }
+
     /// Combines `parts` on each of `devices`. They are `f32` nodes of one shape, each pinned to its own one of those
     /// devices, and in their order.
     pub(crate) fn exchange(

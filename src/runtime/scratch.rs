@@ -148,9 +148,7 @@ impl Scratch {
         if !Arc::ptr_eq(&self.0.context.0, &context.0) {
             return Err(Error::Invalid("the scratch belongs to another context".into()));
         }
-        self.lack(schedule).map_or(Ok(()), |lack| {
-            Err(Error::Invalid(format!("the scratch doesn't hold this graph: {lack}")))
-        })
+        self.lack(schedule).map_or(Ok(()), |lack| Err(Error::ScratchTooSmall(lack)))
     }
 
     /// By device: the workspace of a schedule that it holds.

@@ -122,8 +122,8 @@ impl fmt::Display for Kernel {
 /// One kernel with its operands, all on one device.
 ///
 /// The scheduler guarantees that no operand is empty, that no output overlaps a source, and that
-/// every operand's rows are contiguous unless the kernel is [`Op::Copy`]. The other strides, an
-/// output's too, may be anything. A quantised operand has whole blocks, and an FP8 or packed one has
+/// every operand's rows are contiguous, but for those of [`Op::Copy`] and a convolution's history.
+/// The other strides, an output's too, may be anything. A quantised operand has whole blocks, and an FP8 or packed one has
 /// whole rows. Outputs are never packed.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Task {

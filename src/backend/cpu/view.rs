@@ -60,7 +60,7 @@ impl View {
         })
     }
 
-    /// Whether each row is one run of bytes. Only a copy's operands may be otherwise.
+    /// Whether each row is one run of bytes. Only a copy's operands and a convolution's history may be otherwise.
     pub fn has_dense_rows(&self) -> bool {
         self.shape[0] == 1 || self.dtype.is_quantized() || self.strides[0] == self.dtype.block_bytes()
     }

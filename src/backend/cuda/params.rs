@@ -74,6 +74,7 @@ pub struct AttentionParams {
     pub q: Rows,
     pub out: Rows,
     pub gate: Rows,
+    pub rows: Rows,
     pub k: Tensor,
     pub v: Tensor,
     pub mask: Tensor,
@@ -95,7 +96,7 @@ pub struct AttentionParams {
     pub splits: u32,
     pub filling_splits: u32,
     pub block_rows: u32,
-    pub unused: u32,
+    pub keys: u32,
 }
 pub const EXCHANGE_THREADS: ExchangeGeometry = 256;
 pub const EXCHANGE_MAX_BLOCKS: ExchangeGeometry = 64;
@@ -424,6 +425,7 @@ pub struct ConvolutionParams {
     pub kernel: Rows,
     pub history: Rows,
     pub out: Rows,
+    pub history_step: u64,
     pub slots: Slots,
     pub channels: u32,
     pub tokens: u32,
@@ -463,6 +465,7 @@ pub struct DeltaNetParams {
     pub x: Rows,
     pub kernel: Rows,
     pub history: Rows,
+    pub history_step: u64,
     pub step: Rows,
     pub beta: Rows,
     pub gate: Rows,
@@ -478,7 +481,9 @@ pub struct DeltaNetParams {
     pub tokens: u32,
     pub scale: f32,
     pub key_eps: f32,
+    pub key_floor: f32,
     pub eps: f32,
+    pub unused: u32,
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]

@@ -157,6 +157,26 @@ impl Attention {
     }
 }
 
+/// Keys that lie anywhere in a cache. A few of the rows that they name are outside it.
+pub(super) fn listed_attention(table: &mut Table) {
+    let mut add = |dtype, len, [queries, keys, batch]: [usize; 3], strides| {
+        let cache = source(dtype, [len, keys + 9, 2]).strides(Strides::Permuted);
+        let mask = source(DType::F16, [keys, queries, 1, batch]).values(Values::MASK);
+        let rows = source(DType::I32, [keys, batch]).values(Values::Indices(-2, keys as i32 + 11));
+        let sources = [floats([len, queries, 4, batch]), cache.clone(), cache, mask, rows.strides(strides)];
+        table.add(sources, Tolerance::F16.times(4), |graph, nodes| {
+            let options = AttentionOptions { rows: Some(nodes[4]), ..AttentionOptions::masked(nodes[3]) };
+            graph.attention(nodes[0], nodes[1], nodes[2], options)
+        });
+    };
+    for (dtype, len) in [(DType::F16, 64), (DType::Q4_0, 256), (DType::Q8_0, 96), (DType::F32, 20)] {
+        for sizes in [[1, 200, 1], [4, 65, 3], [19, 70, 2]] {
+            add(dtype, len, sizes, Strides::Dense);
+        }
+    }
+    Strides::UNUSUAL.into_iter().for_each(|strides| add(DType::F16, 32, [2, 21, 2], strides));
+}
+
 pub(super) fn attention(table: &mut Table) {
     let mut add = |attention: Attention| attention.add_to(table);
     for dtype in real_types() {

@@ -2,8 +2,8 @@
 
 use super::Table;
 use super::recurrent::{
-    FAINT_TAPS, SLOT_USES, SLOTS, delta_net_block, net_sources, net_sources_in_slots, rule_sources,
-    rule_sources_in_slots, stable_rule,
+    FAINT_TAPS, SLOT_USES, SLOTS, delta_net_block, floored_delta_net_block, net_sources,
+    net_sources_in_slots, rule_sources, rule_sources_in_slots, stable_rule,
 };
 use crate::check::source::{Home, Source, Strides};
 use crate::check::tolerance::Tolerance;
@@ -122,6 +122,7 @@ pub(super) fn delta_net(table: &mut Table) {
     for (source, values) in [(0, Values::Uneven(7e4)), (1, FAINT_TAPS[0]), (1, FAINT_TAPS[1])] {
         let mut sources = net_sources(LEN, ONE_HEAD, 20, 1);
         sources[source].values = values;
-        add(table, sources);
+        add(table, sources.clone());
+        table.add(sources, Tolerance::F16, floored_delta_net_block).note("floored");
     }
 }

@@ -50,6 +50,7 @@ const ROWS: &[Row] = &[
     ("soft_max", rowwise::soft_max),
     ("rope", attention::rope),
     ("attention", attention::attention),
+    ("listed_attention", attention::listed_attention),
     ("ranged_attention", sequences::ranged_attention),
     ("causal_conv", recurrent::causal_conv),
     ("delta_rule", recurrent::delta_rule),

@@ -179,6 +179,19 @@ pub(super) fn delta_rule(table: &mut Table) {
 /// All of a delta net between its matrices. The last sources, as far as it has them, are the bias, the slots, and
 /// other slots for the rule.
 pub(super) fn delta_net_block(graph: &mut Graph, nodes: &[NodeId]) -> Result<NodeId> {
+    delta_net_with(graph, nodes, |graph, qk| graph.smooth_l2_norm(qk, 1e-6))
+}
+
+/// The same with the norm that older releases of llama.cpp have. Its floor is about the length of faint keys.
+pub(super) fn floored_delta_net_block(graph: &mut Graph, nodes: &[NodeId]) -> Result<NodeId> {
+    delta_net_with(graph, nodes, |graph, qk| graph.l2_norm(qk, 1e-3))
+}
+
+fn delta_net_with(
+    graph: &mut Graph,
+    nodes: &[NodeId],
+    key_norm: fn(&mut Graph, NodeId) -> Result<NodeId>,
+) -> Result<NodeId> {
     let [x, kernel, history, step, rate, beta, state, gain, gate] = std::array::from_fn(|at| nodes[at]);
     let ([channels, tokens, batch, _], [len, _, heads, _]) =
         (graph.shape(x)?.dims(), graph.shape(state)?.dims());
@@ -189,7 +202,7 @@ pub(super) fn delta_net_block(graph: &mut Graph, nodes: &[NodeId]) -> Result<Nod
     };
     let x = graph.reshape(x, [len, all_heads, tokens, batch])?;
     let (qk, v) = (graph.narrow(x, 1, 0..2 * key_heads)?, graph.narrow(x, 1, 2 * key_heads..all_heads)?);
-    let qk = graph.smooth_l2_norm(qk, 1e-6)?;
+    let qk = key_norm(graph, qk)?;
     let (q, k) = (graph.narrow(qk, 1, 0..key_heads)?, graph.narrow(qk, 1, key_heads..2 * key_heads)?);
 
     let step = nodes.get(9).map_or(Ok(step), |&bias| graph.add(step, bias))?;
@@ -287,6 +300,7 @@ pub(super) fn delta_net(table: &mut Table) {
     for taps in FAINT_TAPS {
         let mut faint = sources(16, [2, 4], 2, 1);
         faint[1].values = taps;
-        add(table, faint);
+        add(table, faint.clone());
+        table.add(faint, Tolerance::F32.times(4), floored_delta_net_block).note("floored");
     }
 }

@@ -31,6 +31,11 @@ pub struct AttentionOptions {
     pub sinks: Option<NodeId>,
     /// With a cap `c`, each scaled score `s` becomes `c * tanh(s / c)` before the mask is added.
     pub soft_cap: Option<f32>,
+    /// For keys that lie anywhere in one cache, which the whole batch shares: `i32` `[keys, batch]`, the row of each.
+    /// It needs a mask, which then has a column for each of these keys, and it excludes positions and ranges.
+    ///
+    /// A row outside the cache holds zeros, so the mask should hide its key. The CPU takes such keys one at a time.
+    pub rows: Option<NodeId>,
 }
 
 impl AttentionOptions {
@@ -61,6 +66,7 @@ pub(crate) struct AttentionForm {
     pub has_positions: bool,
     pub has_ranges: bool,
     pub has_sinks: bool,
+    pub has_rows: bool,
 }
 
 /// Something for each of attention's sources, such as its node, its shape or its memory.
@@ -73,6 +79,7 @@ pub(crate) struct AttentionSources<T> {
     pub positions: Option<T>,
     pub ranges: Option<T>,
     pub sinks: Option<T>,
+    pub rows: Option<T>,
 }
 
 impl AttentionForm {
@@ -81,10 +88,10 @@ impl AttentionForm {
         let mut sources = sources.into_iter();
         let mut next = || sources.next().expect("the builder adds every source that the form has");
         let [q, k, v] = [next(), next(), next()];
-        let [mask, positions, ranges, sinks] =
-            [self.has_mask, self.has_positions, self.has_ranges, self.has_sinks]
+        let [mask, positions, ranges, sinks, rows] =
+            [self.has_mask, self.has_positions, self.has_ranges, self.has_sinks, self.has_rows]
                 .map(|has| has.then(&mut next));
-        AttentionSources { q, k, v, mask, positions, ranges, sinks }
+        AttentionSources { q, k, v, mask, positions, ranges, sinks, rows }
     }
 
     /// Where each source is among the node's.
@@ -101,8 +108,8 @@ impl AttentionForm {
 impl<T> AttentionSources<T> {
     /// The inverse of [`AttentionForm::name`].
     pub fn in_order(self) -> impl Iterator<Item = T> {
-        let Self { q, k, v, mask, positions, ranges, sinks } = self;
-        [q, k, v].into_iter().chain([mask, positions, ranges, sinks].into_iter().flatten())
+        let Self { q, k, v, mask, positions, ranges, sinks, rows } = self;
+        [q, k, v].into_iter().chain([mask, positions, ranges, sinks, rows].into_iter().flatten())
     }
 }
 
@@ -118,7 +125,8 @@ impl Graph {
         v: NodeId,
         options: AttentionOptions,
     ) -> Result<NodeId> {
-        let AttentionOptions { scale, mask, positions, ranges, ring, window, sinks, soft_cap } = options;
+        let AttentionOptions { scale, mask, positions, ranges, ring, window, sinks, soft_cap, rows } =
+            options;
         let form = AttentionForm {
             scale: scale.unwrap_or(1.0 / (self.shape(q)?[0] as f32).sqrt()),
             soft_cap,
@@ -128,9 +136,10 @@ impl Graph {
             has_positions: positions.is_some(),
             has_ranges: ranges.is_some(),
             has_sinks: sinks.is_some(),
+            has_rows: rows.is_some(),
         };
         let sources: Vec<_> =
-            AttentionSources { q, k, v, mask, positions, ranges, sinks }.in_order().collect();
+            AttentionSources { q, k, v, mask, positions, ranges, sinks, rows }.in_order().collect();
         self.add_op(Op::Attention(form), &sources, None)
     }
 }
@@ -146,8 +155,15 @@ impl Definition for AttentionForm {
         need(q[0] == k[0] && q[0] > 0, "queries and keys must have one length, above 0")?;
         need(v == k.with(0, v[0]) && k[1] > 0, "it needs one or more keys, each with a value")?;
         need(repeats(k[2], q[2]), "the KV heads must divide the query heads")?;
-        need(k[3] == q[3], "queries and keys must have one batch size")?;
-        sources.mask.map_or(Ok(()), |source| mask(source, q.with(0, k[1])))?;
+        let keys = sources.rows.map_or(k[1], |rows| rows.1[0]);
+        if let Some(rows) = sources.rows {
+            need(rows == (DType::I32, [keys, q[3]].into()) && keys > 0, "rows must be i32 [keys, batch]")?;
+            need(k[3] == 1, "rows go with one cache")?;
+            need(self.has_mask && !self.has_positions && !self.has_ranges, "rows go with a mask alone")?;
+        } else {
+            need(k[3] == q[3], "queries and keys must have one batch size")?;
+        }
+        sources.mask.map_or(Ok(()), |source| mask(source, q.with(0, keys)))?;
         sources.positions.map_or(Ok(()), |source| positions(source, q[1]))?;
         if let Some(ranges) = sources.ranges {
             need(!self.has_positions, "it takes positions or ranges, not both")?;
@@ -181,6 +197,7 @@ impl Definition for AttentionForm {
             positions: at.positions.map(|_| None),
             ranges: at.ranges.map(|_| None),
             sinks: at.sinks.map(|_| Some(0)),
+            rows: at.rows.map(|_| None),
         };
         Some(axes.in_order().collect())
     }

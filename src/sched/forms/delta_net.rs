@@ -37,8 +37,9 @@ pub(crate) struct DeltaNet {
 pub(crate) struct DeltaNetForm {
     /// The rule's.
     pub scale: f32,
-    /// For the norms of `q` and `k`.
+    /// For the norms of `q` and `k`: the epsilon of `smooth_l2_norm`, or that of `l2_norm` in its place. One is zero.
     pub key_eps: f32,
+    pub key_floor: f32,
     /// For the norm of the result.
     pub eps: f32,
 }

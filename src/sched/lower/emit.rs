@@ -203,7 +203,10 @@ impl<'a> Emitter<'a> {
         let outputs = results.iter().map(|&result| self.operand(result)).collect::<Result<Vec<_>>>()?;
         let overlaps = |a: &Operand, b: &Operand| Bytes::from(a).overlaps(&b.into());
         let is_usable = |value: &Value| op == Op::Copy || value.layout.has_contiguous_rows();
-        if results.iter().any(|result| result.device != device || !is_usable(result))
+        // ggml keeps each channel's history together, and its cache is updated where it lies.
+        let in_rows = if matches!(op, Op::CausalConv { .. }) { &results[..1] } else { results };
+        if results.iter().any(|result| result.device != device)
+            || !in_rows.iter().all(is_usable)
             || outputs[1..].iter().any(|state| overlaps(state, &outputs[0]))
         {
             return self.compute_aside(op, sources, results, device);

@@ -43,7 +43,7 @@ impl Lowering<'_> {
         let parts = self.read_all(&node.sources, devices[0])?;
         let copies = if self.is_for_kernels(options.exchange, &devices, parts[0]) {
             self.exchange_in_kernels(id, combine, &devices, &parts)?
-        } else if parts.len() == 1 {
+        } else if parts.len() == 1 && self.can_stand_for(node.sources[0], id) {
             parts
         } else {
             let mut wanted: Vec<_> =
@@ -59,6 +59,14 @@ impl Lowering<'_> {
         };
         self.storage[id.0] = Some(Storage::Copies(copies));
         Ok(())
+    }
+
+    /// Whether a lone part's memory can serve as the sum's: it is all of its root, and neither is written afterwards.
+    fn can_stand_for(&self, part: NodeId, sum: NodeId) -> bool {
+        let (graph, root) = (self.graph, self.graph.at(part).root);
+        let mut written = graph.nodes[sum.0..].iter().filter_map(|node| Some(graph.at(node.written()?).root));
+        graph.at(part).shape().elements() == graph.at(root).shape().elements()
+            && !written.any(|written| written == root || written == sum)
     }
 
     /// Gives the result on each of `devices`.
@@ -129,7 +137,10 @@ impl Lowering<'_> {
         if way == Exchange::Copy || !(1..=Exchange::MAX_VALUES).contains(&part.shape().elements()) {
             return false;
         }
-        let Some(obstacle) = self.out.machine.exchange_obstacle(devices) else { return true };
+        let cards = self.out.schedule.exchanging_cards();
+        let others =
+            (!cards.is_empty() && cards != devices).then(|| "other cards of this graph do so".into());
+        let Some(obstacle) = self.out.machine.exchange_obstacle(devices).or(others) else { return true };
         if way == Exchange::Kernel {
             self.out.warn(format!("the devices exchange by copies, not inside a kernel: {obstacle}"));
         }

@@ -58,8 +58,11 @@ pub(super) fn convolve(activation: Option<UnaryOp>, sources: &[View], out: &View
                 .enumerate()
                 .for_each(|(tap, &value)| taps[tap * CHANNELS + at] = value);
         }
-        // SAFETY: only this item has these channels of the history, and it borrows a row once at a time.
-        let stored = |time: usize, slot: usize| unsafe { history.row_mut([time, slot, 0], own.clone()) };
+        let stored = |time: usize, slot: usize| {
+            let columns = own.clone().map(|channel| channel * history.strides[0] / size_of::<f32>());
+            // SAFETY: only this item has these channels of the history, and it borrows a value once at a time.
+            columns.map(move |column| unsafe { &mut history.row_mut([time, slot, 0], column..column + 1)[0] })
+        };
         // The token that began the current sequence. `earlier` has the inputs before it.
         let mut first = 0;
         for token in 0..tokens {
@@ -68,7 +71,9 @@ pub(super) fn convolve(activation: Option<UnaryOp>, sources: &[View], out: &View
                 first = token;
                 for (time, row) in earlier.chunks_mut(own.len()).take(kept).enumerate() {
                     match start {
-                        Start::Slot(slot) => row.copy_from_slice(stored(time, slot)),
+                        Start::Slot(slot) => {
+                            row.iter_mut().zip(stored(time, slot)).for_each(|(to, from)| *to = *from)
+                        }
                         _ => row.fill(0.0),
                     }
                 }
@@ -87,7 +92,9 @@ pub(super) fn convolve(activation: Option<UnaryOp>, sources: &[View], out: &View
                 None => out.copy_from_slice(sums),
             }
             if let Some(slot) = store {
-                (0..kept).for_each(|time| stored(time, slot).copy_from_slice(window(time + 1)));
+                for time in 0..kept {
+                    stored(time, slot).zip(window(time + 1)).for_each(|(to, from)| *to = *from);
+                }
             }
         }
     });

@@ -116,7 +116,7 @@ struct Splits {
 impl Plan<'_> {
     pub(super) fn attention(&mut self, attention: &Attention) -> Option<()> {
         let Attention { form, sources, gate, hadamard, out } = attention;
-        let AttentionSources { q, k, v, mask, positions, ranges, sinks } = sources;
+        let AttentionSources { q, k, v, mask, positions, ranges, sinks, rows } = sources;
         let hadamard = hadamard.unwrap_or(1);
         // A warp transforms the values that it holds.
         (hadamard <= LONGEST_HADAMARD).then_some(())?;
@@ -133,6 +133,8 @@ impl Plan<'_> {
             ranges: self.optional(ranges.as_ref()),
             range_stride: ranges.map_or(0, |ranges| row_strides(&ranges)[0]),
             sinks: self.optional(sinks.as_ref()),
+            rows: self.optional_rows(*rows),
+            keys: rows.map_or(keys, |rows| rows.shape[0]) as u32,
             scale: form.scale / form.soft_cap.unwrap_or(1.0),
             soft_cap: form.soft_cap.unwrap_or(0.0),
             window,
@@ -192,11 +194,11 @@ impl Plan<'_> {
     fn split(
         &mut self,
         params: &mut AttentionParams,
-        Attention { form, sources: AttentionSources { q, k, .. }, out, .. }: &Attention,
+        Attention { form, sources: AttentionSources { q, .. }, out, .. }: &Attention,
         Splits { wanted, of_one_query, most_rows, counters }: Splits,
     ) -> Option<usize> {
         let (queries, parts) = (q.shape[1], params.parts as usize);
-        let possible = form.most_keys(k.shape[1]).div_ceil(TILE_KEYS).min(MAX_SPLITS);
+        let possible = form.most_keys(params.keys as usize).div_ceil(TILE_KEYS).min(MAX_SPLITS);
         let splits = if counters <= COUNTERS { wanted.min(possible) } else { 1 };
         params.splits = splits as u32;
         if possible > 1 {

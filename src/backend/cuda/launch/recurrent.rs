@@ -39,6 +39,7 @@ impl Plan<'_> {
             x: self.rows(x),
             kernel: self.rows(kernel),
             history: self.rows(history),
+            history_step: history.strides[0] as u64,
             out: self.rows(out),
             slots: self.slots(slots.first(), history.shape[2]),
             channels: channels as u32,
@@ -134,6 +135,7 @@ impl Plan<'_> {
             x: self.rows(&net.x),
             kernel: self.rows(&net.kernel),
             history: self.rows(&net.history),
+            history_step: net.history.strides[0] as u64,
             step: self.rows(&net.step),
             beta: self.rows(&net.beta),
             gate: self.rows(&net.gate),
@@ -149,7 +151,9 @@ impl Plan<'_> {
             tokens: tokens as u32,
             scale: net.form.scale,
             key_eps: net.form.key_eps,
+            key_floor: net.form.key_floor,
             eps: net.form.eps,
+            unused: 0,
         };
         if has_chunks(&net.state, &net.out, &[&net.gate, &net.gain]) {
             let rule = self.rule(&net.state, &net.out, net.slots.as_ref(), key_heads, net.form.scale);

@@ -24,6 +24,9 @@ fn is_tiled(queries: usize, group: usize, kernels: &dyn Kernels) -> bool {
 
 pub(super) fn need(form: AttentionForm, sources: &[Operand], kernels: &dyn Kernels) -> Need {
     let AttentionSources { q, k, v, .. } = form.name(sources);
+    if form.has_rows {
+        return Need::new(&[], &[k.shape[0], v.shape[0]]);
+    }
     let (by_runs, by_tiles) = (runs::need(form, q, k, v), tiles::need(k, v, kernels));
     match is_tiled(q.shape[1], q.shape[2] / k.shape[2], kernels) {
         false => by_runs,
@@ -34,8 +37,19 @@ pub(super) fn need(form: AttentionForm, sources: &[Operand], kernels: &dyn Kerne
 }
 
 pub(super) fn run(form: AttentionForm, sources: &[View], out: &View, crew: &mut Crew, shared: &mut [f32]) {
-    let AttentionSources { q, k, v, mask, positions, ranges, sinks } = form.name(sources);
-    let attention = Attention { form, q, k, v, mask, positions, ranges, sinks, out };
+    let AttentionSources { q, k, v, mask, positions, ranges, sinks, rows } = form.name(sources);
+    let attention = Attention { form, q, k, v, mask, positions, ranges, sinks, rows, out };
+    if let Some(rows) = rows {
+        let kernels = crew.kernels;
+        return crew.each_small(q.rows(), rows.shape[0] * k.shape[0], |item, scratch| {
+            let at = q.at(item);
+            // SAFETY: only this item has this head of this query.
+            unsafe {
+                attention
+                    .finish(at, &mut [], kernels, |out| attention.sum_seen_only(at, out, scratch, kernels))
+            };
+        });
+    }
     // The queries from `waiting` up to `start` are too few of each sequence for tiles.
     let (mut waiting, mut start) = (0, 0);
     while start < q.shape[1] {
@@ -59,6 +73,7 @@ struct Attention<'a> {
     positions: Option<&'a View>,
     ranges: Option<&'a View>,
     sinks: Option<&'a View>,
+    rows: Option<&'a View>,
     out: &'a View,
 }
 
@@ -69,7 +84,7 @@ impl Attention<'_> {
     }
 
     fn reach(&self, query: usize) -> Reach {
-        let rows = self.k.shape[1];
+        let rows = self.rows.map_or(self.k.shape[1], |rows| rows.shape[0]);
         let [first, count] = match (self.positions, self.ranges) {
             (Some(positions), _) => [0, positions.integer([0; 3], query) + 1],
             (_, Some(ranges)) => [0, 1].map(|column| ranges.integer([query, 0, 0], column)),
@@ -121,7 +136,7 @@ impl Attention<'_> {
         let out = unsafe { self.out.row_mut([head, query, batch], 0..self.v.shape[0]) };
         let [mut greatest, mut total] = fill(out);
         // The fast kernels give unseen keys a weight of zero, which doesn't hide a value that is NaN.
-        if out.iter().fold(false, |found, value| found | value.is_nan()) {
+        if self.rows.is_none() && out.iter().fold(false, |found, value| found | value.is_nan()) {
             [greatest, total] = self.sum_seen_only(at, out, scratch, kernels);
         }
         // A query that sees no key gives zeros.
@@ -148,13 +163,14 @@ impl Attention<'_> {
             if !is_seen(bias) {
                 continue;
             }
+            let place = self.rows.map_or(key as i64, |rows| rows.integer([at[2], 0, 0], key));
+            let place = usize::try_from(place).ok().filter(|&place| place < self.k.shape[1]);
             for (cache, row) in [(self.k, &mut *key_row), (self.v, &mut *value_row)] {
-                kernels.widen(
-                    cache.matrix(at[1] / self.group(), at[2]).part(key..key + 1),
-                    0..row.len(),
-                    row,
-                    0,
-                );
+                let all = cache.matrix(at[1] / self.group(), at[2] % cache.shape[3]);
+                match place {
+                    Some(place) => kernels.widen(all.part(place..place + 1), 0..row.len(), row, 0),
+                    None => row.fill(0.0),
+                }
             }
             let mut score =
                 [key_row.iter().zip(self.q.row(at)).map(|(k, q)| k * q).sum::<f32>() * self.form.scale];
