@@ -1,12 +1,11 @@
-//! The layout of ggml's structures, for backend API version 2 as of ggml 0.10.
+//! The layout of ggml's structures. Two of them differ between its releases, as [`Layout`](crate::layout::Layout) says.
 //!
 //! Pointers that ggml promises to be valid are declared as references, which have the same layout. Its
 //! `void *` contexts are `usize`, as this library keeps numbers in them.
 
+use std::borrow::Cow;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::atomic::AtomicUsize;
-
-pub const API_VERSION: c_int = 2;
 
 pub type Status = c_int;
 pub const SUCCESS: Status = 0;
@@ -56,7 +55,7 @@ impl Tensor {
         self.view_src.unwrap_or(self)
     }
 
-    pub fn buffer(&self) -> Option<&Buffer> {
+    pub fn buffer(&self) -> Option<&'static Buffer> {
         self.root().buffer
     }
 
@@ -64,8 +63,8 @@ impl Tensor {
         self.ne.map(|len| usize::try_from(len).unwrap_or(0))
     }
 
-    pub fn name(&self) -> String {
-        CStr::from_bytes_until_nul(&self.name).unwrap_or_default().to_string_lossy().into_owned()
+    pub fn name(&self) -> Cow<'_, str> {
+        CStr::from_bytes_until_nul(&self.name).unwrap_or_default().to_string_lossy()
     }
 }
 
@@ -89,6 +88,11 @@ pub struct Graph {
 }
 
 impl Graph {
+    /// Whether a new graph has its array of nodes straight after these fields, as it does if none has been added.
+    pub fn ends_at_its_nodes(&self) -> bool {
+        self.nodes.addr() == std::ptr::from_ref(self).addr() + size_of::<Self>()
+    }
+
     pub fn nodes(&self) -> &[&Tensor] {
         match usize::try_from(self.n_nodes) {
             Ok(0) | Err(_) => &[],
@@ -114,18 +118,11 @@ impl Graph {
     }
 }
 
+/// Its callbacks, its device and its context, in as many of the words as the layout takes.
 #[repr(C)]
-pub struct BufferType {
-    pub get_name: extern "C" fn(&Self) -> *const c_char,
-    pub alloc_buffer: extern "C" fn(&Self, usize) -> *mut Buffer,
-    pub get_alignment: extern "C" fn(&Self) -> usize,
-    pub get_max_size: Absent,
-    pub get_alloc_size: Absent,
-    pub is_host: Absent,
-    pub device: &'static Device,
-    pub context: usize,
-}
+pub struct BufferType(pub [usize; 10]);
 
+/// The callbacks that a buffer has in every layout.
 #[repr(C)]
 pub struct BufferInterface {
     pub free_buffer: extern "C" fn(&Buffer),
@@ -135,16 +132,20 @@ pub struct BufferInterface {
     pub set_tensor: unsafe extern "C" fn(&Buffer, &Tensor, *const u8, usize, usize),
     pub get_tensor: unsafe extern "C" fn(&Buffer, &Tensor, *mut u8, usize, usize),
     pub set_tensor_2d: unsafe extern "C" fn(&Buffer, &Tensor, *const u8, usize, usize, usize, usize, usize),
-    pub get_tensor_2d: Absent,
+    pub get_tensor_2d: unsafe extern "C" fn(&Buffer, &Tensor, *mut u8, usize, usize, usize, usize, usize),
     pub cpy_tensor: extern "C" fn(&Buffer, &Tensor, &Tensor) -> bool,
     pub clear: extern "C" fn(&Buffer, u8),
     pub reset: Absent,
 }
 
-/// Any backend's buffer, whose callbacks may be null and so are left opaque.
+/// Any backend's buffer. Its other callbacks and then its [`BufferFields`] follow.
 #[repr(C)]
 pub struct Buffer {
-    interface: [Absent; size_of::<BufferInterface>() / size_of::<Absent>()],
+    pub free_buffer: Option<extern "C" fn(&Self)>,
+}
+
+#[repr(C)]
+pub struct BufferFields {
     pub buffer_type: *const BufferType,
     pub context: usize,
     pub size: usize,
@@ -175,8 +176,9 @@ pub struct DeviceProperties {
     pub memory_total: usize,
     pub device_type: c_int,
     pub device_id: *const c_char,
-    /// Asynchronous work, pinned host buffers, buffers over host memory, and events.
-    pub capabilities: [bool; 4],
+    /// Asynchronous work, pinned host buffers, buffers over host memory, events, and loading from a mapped file.
+    /// Before ggml 0.20 the last is padding.
+    pub capabilities: [bool; 5],
 }
 
 #[repr(C)]
@@ -188,11 +190,11 @@ pub struct Device {
     pub get_props: unsafe extern "C" fn(&Self, *mut DeviceProperties),
     pub init_backend: extern "C" fn(&'static Self, *const c_char) -> Box<Backend>,
     pub get_buffer_type: extern "C" fn(&Self) -> Option<&'static BufferType>,
-    pub get_host_buffer_type: Absent,
+    pub get_host_buffer_type: extern "C" fn(&Self) -> Option<&'static BufferType>,
     pub buffer_from_host_ptr: Absent,
     pub supports_op: extern "C" fn(&Self, &Tensor) -> bool,
     pub supports_buft: extern "C" fn(&Self, *const BufferType) -> bool,
-    pub offload_op: Absent,
+    pub offload_op: extern "C" fn(&Self, &Tensor) -> bool,
     pub events: [Absent; 3],
     pub registry: &'static Registry,
     pub context: usize,

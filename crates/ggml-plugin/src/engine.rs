@@ -9,80 +9,78 @@ use std::sync::Arc;
 
 use piebald::io::SliceCache;
 use piebald::{
-    CompileOptions, Context, DType, DeviceId, Error, Executable, PlaceOptions, Result, SplitMode, TensorSet,
-    TensorSpec,
+    CompileOptions, Context, DType, DeviceId, Error, PinnedBytes, PlaceOptions, Result, SplitMode,
 };
 
 use crate::abi::{self, Status};
 use crate::memory::Memory;
-use crate::snapshot::{Piece, digest};
+use crate::schedules::Schedules;
+use crate::snapshot::Piece;
 use crate::support::Support;
-use crate::translate::{Storage, translate};
 use crate::weights::RowSplit;
 
-/// The scratch that idle schedules may keep on a device when another is compiled.
-const IDLE_SCRATCH_BYTES: usize = 128 << 20;
-/// The nodes that are remembered, in snapshots and again in schedules. A large model's graph has about 4,000.
+/// The nodes that snapshots hold. A large model's graph has about 4,000 for each device.
 const REMEMBERED_NODES: usize = 32_768;
-/// Each schedule holds streams and events too.
-const MAX_SCHEDULES: usize = 512;
 
 pub struct Engine {
     context: Context,
     slice_types: Vec<Option<DType>>,
     pub row_split: RowSplit,
     pub memory: Memory,
+    /// By the address of ggml's buffer.
+    pub pinned: HashMap<usize, PinnedBytes>,
     pub support: Support,
     /// By the `uid` of ggml's graph and the device that it was given to.
     snapshots: HashMap<(u64, DeviceId), Arc<Piece>>,
     snapshot_nodes: usize,
-    /// By the digest of their work.
-    schedules: HashMap<u128, Compiled>,
-    runs: u64,
+    schedules: Schedules,
     held_back: Vec<Arc<Piece>>,
     /// What went wrong in a call that had no way to say so. The next graph reports it.
     pub failure: Option<Status>,
 }
 
-struct Compiled {
-    executable: Executable,
-    nodes: usize,
-    last_run: u64,
-}
-
 impl Engine {
-    pub fn new(context: Context, slice_types: Vec<Option<DType>>, cache: Option<SliceCache>) -> Self {
+    pub fn new(
+        context: Context,
+        slice_types: Vec<Option<DType>>,
+        cache: Option<SliceCache>,
+        options: CompileOptions,
+    ) -> Self {
         Self {
             memory: Memory::new(context.clone(), cache),
             support: Support::new(context.clone()),
+            pinned: HashMap::new(),
+            schedules: Schedules::new(context.clone(), options),
             context,
             slice_types,
             row_split: RowSplit::default(),
             snapshots: HashMap::new(),
             snapshot_nodes: 0,
-            schedules: HashMap::new(),
-            runs: 0,
             held_back: Vec::new(),
             failure: None,
         }
     }
 
     /// Gives a new buffer's address.
-    pub fn allocate(&mut self, device: DeviceId, len: usize, is_split: bool) -> Result<usize> {
+    pub fn allocate(
+        &mut self,
+        device: DeviceId,
+        len: usize,
+        is_split: bool,
+        holds_matrices: bool,
+    ) -> Result<usize> {
         let mut options = PlaceOptions::new(SplitMode::None, [device]);
         options.slice_types = vec![self.slice_types[device.0]];
         if is_split {
             options = self.row_split.options(&self.context, &self.slice_types)?;
         }
-        self.making_room(|engine| engine.memory.allocate(device, len, options.clone()))
+        self.schedules.making_room(|_| self.memory.allocate(device, len, options.clone(), holds_matrices))
     }
 
     pub fn free(&mut self, base: usize) -> Result<()> {
         let outcome = self.finish();
-        // A schedule keeps the memory that it uses alive.
-        self.schedules.clear();
+        self.schedules.forget(self.memory.free(base));
         self.support.forget();
-        self.memory.free(base);
         outcome
     }
 
@@ -96,7 +94,7 @@ impl Engine {
             if self.snapshot_nodes > REMEMBERED_NODES {
                 (self.snapshots, self.snapshot_nodes) = Default::default();
             }
-            self.snapshot_nodes += piece.steps().len().max(1);
+            self.snapshot_nodes += piece.steps.len().max(1);
             self.snapshots.insert((uid, device), piece.clone());
         }
         piece
@@ -111,73 +109,7 @@ impl Engine {
         if self.held_back.is_empty() {
             return Ok(());
         }
-        let pieces = std::mem::take(&mut self.held_back);
-        let key = digest(&pieces.iter().map(|piece| piece.digest).collect::<Vec<_>>());
-        let mut compiled = match self.schedules.remove(&key) {
-            Some(compiled) => compiled,
-            None => self.compile(&pieces)?,
-        };
-        compiled.executable.run()?;
-        self.runs += 1;
-        compiled.last_run = self.runs;
-        self.schedules.insert(key, compiled);
-        Ok(())
-    }
-
-    fn compile(&mut self, pieces: &[Arc<Piece>]) -> Result<Compiled> {
-        self.memory.report_conversions();
-        self.evict();
-        let mut storage = Allocated { memory: &mut self.memory, used: TensorSet::default() };
-        let translation = translate(pieces, &mut storage)?;
-        let (used, options) = (storage.used, CompileOptions::default());
-        let mut executable =
-            self.making_room(|engine| engine.context.compile(&translation.graph, &used, &options))?;
-        for (input, values) in &translation.constants {
-            executable.set_input(*input, values)?;
-        }
-        let nodes = pieces.iter().map(|piece| piece.steps().len()).sum();
-        let counts = executable.schedule().counts();
-        tracing::debug!(
-            "compiled {nodes} nodes into {} tasks ({} fused, {} on slices, {} captured) and {} peer copies",
-            counts.tasks,
-            counts.fused_tasks,
-            counts.split_tasks,
-            counts.captured_tasks,
-            counts.peer_copies
-        );
-        Ok(Compiled { executable, nodes, last_run: 0 })
-    }
-
-    /// Drops the schedules that have been idle longest, until the rest are within the limits.
-    fn evict(&mut self) {
-        let mut by_age: Vec<_> = self.schedules.drain().collect();
-        by_age.sort_unstable_by_key(|(_, compiled)| std::cmp::Reverse(compiled.last_run));
-        let mut scratch = vec![0; self.context.devices().len()];
-        let mut nodes = 0;
-        for (key, compiled) in by_age {
-            let schedule = compiled.executable.schedule();
-            let with_it =
-                scratch.iter().enumerate().map(|(at, kept)| kept + schedule.scratch_bytes(DeviceId(at)));
-            let with_it: Vec<_> = with_it.collect();
-            if with_it.iter().all(|&bytes| bytes <= IDLE_SCRATCH_BYTES)
-                && nodes < REMEMBERED_NODES
-                && self.schedules.len() < MAX_SCHEDULES
-            {
-                (scratch, nodes) = (with_it, nodes + compiled.nodes);
-                self.schedules.insert(key, compiled);
-            }
-        }
-    }
-
-    /// Tries again without the idle schedules if memory runs out.
-    fn making_room<T>(&mut self, attempt: impl Fn(&mut Self) -> Result<T>) -> Result<T> {
-        match attempt(self) {
-            Err(Error::OutOfMemory { .. }) if !self.schedules.is_empty() => {
-                self.schedules.clear();
-                attempt(self)
-            }
-            outcome => outcome,
-        }
+        self.schedules.run(&std::mem::take(&mut self.held_back), &mut self.memory)
     }
 }
 
@@ -185,24 +117,4 @@ impl Engine {
 pub fn report(error: &Error) -> Status {
     tracing::error!("{error}");
     if matches!(error, Error::OutOfMemory { .. }) { abi::ALLOC_FAILED } else { abi::FAILED }
-}
-
-/// The real buffers, noting the tensors that a graph uses.
-struct Allocated<'a> {
-    memory: &'a mut Memory,
-    used: TensorSet,
-}
-
-impl Storage for Allocated<'_> {
-    fn locate(&mut self, address: usize) -> Result<(TensorSpec, usize)> {
-        let (tensor, offset) = self.memory.locate(address)?;
-        if self.used.get(&tensor.spec().name).is_err() {
-            self.used.insert(tensor.clone())?;
-        }
-        Ok((tensor.spec().clone(), offset))
-    }
-
-    fn is_static(&mut self, address: usize) -> bool {
-        self.memory.is_static(address)
-    }
 }

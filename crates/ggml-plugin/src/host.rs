@@ -1,53 +1,54 @@
-//! The ggml that loaded this library: its functions, and whether its layout is known.
+//! The ggml that loaded this library: its functions, and whether it is a release that can be served.
 
-use std::ffi::{CStr, c_char, c_int};
-use std::ops::RangeInclusive;
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ops::Range;
 
-use libloading::os::unix::Library;
+use libloading::os::unix::{Library, RTLD_LAZY};
 use piebald::{Error, Result};
 
 use crate::abi;
+use crate::layout::Layout;
 
-/// The releases of ggml 0.x whose headers have the layout in [`abi`].
-const KNOWN_RELEASES: RangeInclusive<u32> = 10..=19;
-const TESTED_RELEASE: u32 = 12;
-/// What `ggml_tensor_overhead` adds to the size of a tensor.
-const OBJECT_HEADER_BYTES: usize = 32;
+/// As major and minor numbers. A release in this range is served if its layout is one that is known.
+const RELEASES: Range<[u32; 2]> = [0, 10]..[2, 0];
+const TESTED_RELEASES: [[u32; 2]; 2] = [[0, 12], [1, 0]];
 
 pub type Log = unsafe extern "C" fn(c_int, *const c_char, ...);
 
 pub struct Host {
     pub version: String,
     pub is_tested: bool,
+    pub layout: Layout,
     pub log: Log,
     pub nbytes: extern "C" fn(&abi::Tensor) -> usize,
-    pub buffer_init: extern "C" fn(&abi::BufferType, abi::BufferInterface, usize, usize) -> *mut abi::Buffer,
+    pub cpu_buffer_type: extern "C" fn() -> *const abi::BufferType,
+    pub cpu_buffer_over: extern "C" fn(*mut u8, usize) -> *mut abi::Buffer,
+    pub alloc_buffer: extern "C" fn(*const abi::BufferType, usize) -> *mut abi::Buffer,
+    /// Its true type depends on the layout.
+    buffer_init: extern "C" fn(),
     op_desc: extern "C" fn(&abi::Tensor) -> *const c_char,
 }
 
 impl Host {
     pub fn find() -> Result<Self> {
-        // A host that loaded ggml privately, as Python does, hides it from the global scope.
-        let global = Library::this();
-        let library = match symbol::<usize>(&global, "ggml_tensor_overhead") {
-            Ok(_) => global,
-            // SAFETY: that name gives the copy that is already loaded, so nothing is initialised.
-            Err(error) => unsafe { Library::new("libggml-base.so.0") }.map_err(|_| error)?,
-        };
-        let version: extern "C" fn() -> *const c_char = symbol(&library, "ggml_version")?;
+        let symbols = Symbols::find()?;
+        let version: extern "C" fn() -> *const c_char = symbols.get("ggml_version")?;
         // SAFETY: ggml returns a string literal.
         let version = unsafe { CStr::from_ptr(version()) }.to_string_lossy().into_owned();
-        let release = check_layout(&version, symbol(&library, "ggml_tensor_overhead")?)?;
         let host = Self {
+            is_tested: TESTED_RELEASES.contains(&release(&version)?),
             version,
-            is_tested: release == TESTED_RELEASE,
-            log: symbol(&library, "ggml_log_internal")?,
-            nbytes: symbol(&library, "ggml_nbytes")?,
-            buffer_init: symbol(&library, "ggml_backend_buffer_init")?,
-            op_desc: symbol(&library, "ggml_op_desc")?,
+            layout: Layout::measure(&symbols)?,
+            log: symbols.get("ggml_log_internal")?,
+            nbytes: symbols.get("ggml_nbytes")?,
+            cpu_buffer_type: symbols.get("ggml_backend_cpu_buffer_type")?,
+            cpu_buffer_over: symbols.get("ggml_backend_cpu_buffer_from_ptr")?,
+            alloc_buffer: symbols.get("ggml_backend_buft_alloc_buffer")?,
+            buffer_init: symbols.get("ggml_backend_buffer_init")?,
+            op_desc: symbols.get("ggml_op_desc")?,
         };
         // The functions are used until the process ends.
-        library.into_raw();
+        symbols.0.into_raw();
         Ok(host)
     }
 
@@ -58,33 +59,57 @@ impl Host {
         // SAFETY: ggml returns a string literal.
         unsafe { CStr::from_ptr((self.op_desc)(node)) }.to_str().unwrap_or_default()
     }
-}
 
-/// Gives the release's minor number.
-fn check_layout(version: &str, tensor_overhead: extern "C" fn() -> usize) -> Result<u32> {
-    let minor = version.strip_prefix("0.").and_then(|rest| rest.split('.').next()?.parse().ok());
-    let release = minor.filter(|minor| KNOWN_RELEASES.contains(minor)).ok_or_else(|| {
-        Error::Unsupported(format!(
-            "the layout of ggml {version} isn't known; this plug-in knows 0.{} to 0.{}, and is tested with \
-             0.{TESTED_RELEASE} (llama.cpp b9222)",
-            KNOWN_RELEASES.start(),
-            KNOWN_RELEASES.end()
-        ))
-    })?;
-    let (theirs, ours) = (tensor_overhead().saturating_sub(OBJECT_HEADER_BYTES), size_of::<abi::Tensor>());
-    if theirs != ours {
-        return Err(Error::Unsupported(format!(
-            "this ggml's tensors take {theirs} bytes, not {ours}; was it built with another GGML_MAX_NAME?"
-        )));
+    pub fn new_buffer(
+        &self,
+        buffer_type: &abi::BufferType,
+        interface: abi::BufferInterface,
+        context: usize,
+        size: usize,
+    ) -> *mut abi::Buffer {
+        // SAFETY: it is that function.
+        unsafe {
+            self.layout.new_buffer(self.buffer_init as *const c_void, buffer_type, interface, [context, size])
+        }
     }
-    Ok(release)
+
+    pub fn fields<'a>(&self, buffer: &'a abi::Buffer) -> &'a abi::BufferFields {
+        // SAFETY: every buffer is the host's, and so has them there.
+        unsafe { &*self.layout.fields(buffer) }
+    }
 }
 
-/// `T` must be the function's type as ggml declares it.
-fn symbol<T: Copy>(library: &Library, name: &str) -> Result<T> {
-    // SAFETY: each caller above gives the type in ggml's headers.
-    let found = unsafe { library.get::<T>(name) };
-    found.map(|symbol| *symbol).map_err(|_| {
-        Error::Unsupported(format!("the host has no {name}; the plug-in needs ggml as a shared library"))
+fn release(version: &str) -> Result<[u32; 2]> {
+    let mut numbers = version.split('.').map(|number| number.parse().ok());
+    let release = numbers.next().flatten().zip(numbers.next().flatten()).map(<[u32; 2]>::from);
+    release.filter(|release| RELEASES.contains(release)).ok_or_else(|| {
+        Error::Unsupported(format!(
+            "ggml {version} isn't known; this plug-in serves 0.10 to 1.x, and is tested with 0.12 and 1.0"
+        ))
     })
+}
+
+/// The library that holds ggml's base.
+pub struct Symbols(Library);
+
+impl Symbols {
+    fn find() -> Result<Self> {
+        let global = Self(Library::this());
+        let Err(missing) = global.get::<usize>("ggml_tensor_overhead") else { return Ok(global) };
+        // A host that loaded ggml privately, as Python does, hides it from the global scope.
+        let loaded = ["libggml-base.so.1", "libggml-base.so.0"].into_iter().find_map(|name| {
+            // SAFETY: this only finds a library that is already loaded, so nothing is initialised.
+            unsafe { Library::open(Some(name), RTLD_LAZY | libc::RTLD_NOLOAD) }.ok()
+        });
+        loaded.map(Self).ok_or(missing)
+    }
+
+    /// `T` must be the function's type as ggml declares it.
+    pub fn get<T: Copy>(&self, name: &str) -> Result<T> {
+        // SAFETY: each caller gives the type in ggml's headers.
+        let found = unsafe { self.0.get::<T>(name) };
+        found.map(|symbol| *symbol).map_err(|_| {
+            Error::Unsupported(format!("the host has no {name}; the plug-in needs ggml as a shared library"))
+        })
+    }
 }

@@ -2,14 +2,17 @@
 //!
 //! `interface` answers ggml's calls, in the structures of `abi`. It copies each graph into a `snapshot` and
 //! hands that to the `engine`, which has `translate` turn it into one of piebald's graphs over the tensors
-//! that `memory` keeps.
+//! that `memory` keeps. `schedules` remembers what has been compiled.
 
 mod abi;
 mod engine;
 mod host;
 mod interface;
+mod layout;
 mod log;
 mod memory;
+mod region;
+mod schedules;
 mod settings;
 mod snapshot;
 mod support;

@@ -3,17 +3,18 @@
 //! They are made up and never used twice, so an address alone names a place, even in a cache key. A buffer
 //! starts as one block of bytes. If it turns out to hold matrices, it is replaced by a tensor for each of
 //! its tenants, so that they can be repacked, converted and cut.
+//!
+//! ggml usually announces all of a buffer's tenants before it uses any. Its RPC server doesn't: there a weight is first
+//! seen when its contents come.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use piebald::io::SliceCache;
-use piebald::{
-    Context, DType, DeviceId, Error, PlaceOptions, Result, Role, SplitMode, Tensor, TensorSpec, WriteOptions,
-};
-use xxhash_rust::xxh3::xxh3_128;
+use piebald::{Context, DeviceId, Error, PlaceOptions, Result, SplitMode, Tensor, TensorSpec};
 
+use crate::region::{Region, zeroed};
 use crate::weights::{self, Tenant};
 
 pub const ALIGNMENT: usize = 256;
@@ -21,6 +22,8 @@ pub const ALIGNMENT: usize = 256;
 const FIRST_ADDRESS: usize = 1 << 54;
 /// Below the addresses that ggml's tensor-parallel backend makes up.
 const ADDRESS_LIMIT: usize = 1 << 60;
+/// Unannounced weights wait in main memory until there is this much, as a card rounds each allocation up to 2 MiB.
+const BATCH_BYTES: usize = 256 << 20;
 
 pub struct Memory {
     context: Context,
@@ -38,29 +41,25 @@ struct Buffer {
     len: usize,
     device: DeviceId,
     options: PlaceOptions,
+    form: Form,
     /// The tenants that have no storage of their own yet.
     waiting: Vec<Tenant>,
-    /// Whether it has been used, so that its storage can't be replaced.
-    is_settled: bool,
+    /// The contents of some of those, by address.
+    arrivals: Vec<(usize, Vec<u8>)>,
+    /// The bytes that no tenant has been announced for.
+    vacant: usize,
     /// Whether its tensors were placed one by one, not by a graph allocator that reuses their memory.
     is_static: bool,
 }
 
-struct Region {
-    len: usize,
-    tensor: Tensor,
-    matrix: Option<Matrix>,
-}
-
-/// What a tensor in piebald's own layout needs to take and give ggml's bytes.
-struct Matrix {
-    /// The type that ggml believes it has.
-    dtype: DType,
-    /// The cache of slices, if there is one and the tensor is stored in other types.
-    cache: Option<Arc<SliceCache>>,
-    is_written: bool,
-    /// Its contents while they arrive in pieces, and how many bytes have come.
-    assembly: Option<(Vec<u8>, usize)>,
+/// How a buffer is stored.
+#[derive(Clone, Copy, PartialEq)]
+enum Form {
+    /// It hasn't been used, so its block can still be replaced.
+    Undecided,
+    Block,
+    /// Each tenant has a tensor of its own.
+    Tenants,
 }
 
 impl Memory {
@@ -87,90 +86,98 @@ impl Memory {
     }
 
     /// Gives a new buffer's address. `options` say how any matrices in it are to be stored.
-    pub fn allocate(&mut self, device: DeviceId, len: usize, options: PlaceOptions) -> Result<usize> {
+    pub fn allocate(
+        &mut self,
+        device: DeviceId,
+        len: usize,
+        options: PlaceOptions,
+        holds_matrices: bool,
+    ) -> Result<usize> {
         let base = self.next_address;
         let Some(end) = base.checked_add(len).filter(|&end| end < ADDRESS_LIMIT) else {
             return Err(Error::Invalid(format!("a buffer of {len} bytes is too large")));
         };
-        if options.mode != SplitMode::Row {
-            match self.allocate_block(base, len, device) {
-                // It may hold weights that fit once they are converted. If not, its first use fails.
-                Err(Error::OutOfMemory { .. }) if options.slice_types.iter().any(Option::is_some) => {}
-                outcome => outcome?,
-            }
+        // Matrices that are converted may fit where the buffer wouldn't. If not, announcing the last one fails.
+        let is_converted = holds_matrices && options.slice_types.iter().any(Option::is_some);
+        let form =
+            if options.mode == SplitMode::Row || is_converted { Form::Tenants } else { Form::Undecided };
+        if form == Form::Undecided {
+            let spec = weights::bytes_spec("buffer", base, len, device);
+            let tensor = self.context.allocate(std::slice::from_ref(&spec))?.get(&spec.name)?.clone();
+            self.regions.insert(base, Region::new(len, tensor, None, None));
         }
         self.next_address = (end + 1).next_multiple_of(ALIGNMENT);
-        let waiting = Vec::new();
-        self.buffers
-            .insert(base, Buffer { len, device, options, waiting, is_settled: false, is_static: false });
+        let (waiting, arrivals) = Default::default();
+        let buffer = Buffer { len, device, options, form, waiting, arrivals, vacant: len, is_static: false };
+        self.buffers.insert(base, buffer);
         Ok(base)
     }
 
-    fn allocate_block(&mut self, base: usize, len: usize, device: DeviceId) -> Result<()> {
-        let spec = weights::bytes_spec("buffer", base, len, device);
-        let tensor = self.context.allocate(std::slice::from_ref(&spec))?.get(&spec.name)?.clone();
-        self.regions.insert(base, Region { len, tensor, matrix: None });
-        Ok(())
-    }
-
-    pub fn free(&mut self, base: usize) {
-        if let Some(buffer) = self.buffers.remove(&base) {
-            self.regions.retain(|address, _| !(base..base + buffer.len).contains(address));
-        }
+    /// Gives the addresses that it had.
+    pub fn free(&mut self, base: usize) -> Range<usize> {
+        let addresses = base..base + self.buffers.remove(&base).map_or(0, |buffer| buffer.len);
+        self.regions.retain(|address, _| !addresses.contains(address));
+        addresses
     }
 
     /// Notes a tensor that is placed for good. The one that fills the buffer has storage allocated for all.
     pub fn admit(&mut self, tenant: Tenant) -> Result<()> {
         let (base, buffer) = self.buffer_at(tenant.address)?;
         buffer.is_static = true;
-        if buffer.is_settled && buffer.options.mode != SplitMode::Row {
+        if buffer.form == Form::Block {
             return Ok(());
         }
-        let is_last = (tenant.address + tenant.len).next_multiple_of(ALIGNMENT) >= base + buffer.len;
+        buffer.vacant = buffer.vacant.saturating_sub(tenant.len.next_multiple_of(ALIGNMENT));
         buffer.waiting.push(tenant);
-        if is_last { self.settle(base, true) } else { Ok(()) }
-    }
-
-    /// Gives the buffer at `address` its storage. Unless it `is_full`, more tenants may come.
-    fn settle(&mut self, address: usize, is_full: bool) -> Result<()> {
-        let (base, buffer) = self.buffer_at(address)?;
-        if buffer.is_settled && buffer.waiting.is_empty() {
+        if buffer.vacant > 0 {
             return Ok(());
         }
-        let (len, device, options) = (buffer.len, buffer.device, buffer.options.clone());
-        let tenants = std::mem::take(&mut buffer.waiting);
-        let has_matrices = tenants.iter().any(|tenant| tenant.is_matrix(&options));
-        if options.mode == SplitMode::Row || (is_full && has_matrices) {
-            if !buffer.is_settled {
-                self.regions.remove(&base);
-            }
-            self.house(&tenants, &options, device)?;
-        } else {
-            if has_matrices {
-                tracing::warn!(
-                    "a buffer is in use before it is full, so its matrices keep ggml's slower layout"
-                );
-            }
-            if !self.regions.contains_key(&base) {
-                self.allocate_block(base, len, device)?;
-            }
+        if buffer.waiting.iter().any(|tenant| tenant.is_matrix(&buffer.options)) {
+            self.give_up_block(base)?;
         }
-        self.buffer_at(base)?.1.is_settled = true;
+        self.settle(base)
+    }
+
+    /// Notes a tensor that is about to be written.
+    pub fn expect(&mut self, tenant: Tenant) -> Result<()> {
+        if tenant.is_weight() {
+            self.give_up_block(tenant.address)?;
+        }
+        let is_housed = self.regions.contains_key(&tenant.address);
+        let (_, buffer) = self.buffer_at(tenant.address)?;
+        let is_known = is_housed || buffer.waiting.iter().any(|other| other.address == tenant.address);
+        if buffer.form == Form::Tenants && !is_known {
+            buffer.waiting.push(tenant);
+        }
         Ok(())
     }
 
-    fn house(&mut self, tenants: &[Tenant], options: &PlaceOptions, main: DeviceId) -> Result<()> {
-        let tensors = self.context.allocate(&weights::plan(&self.context, tenants, options, main)?)?;
-        for (tenant, tensor) in tenants.iter().zip(&tensors) {
-            let dtype = tenant.dtype.filter(|_| tensor.spec().role != Role::State);
-            let matrix = dtype.map(|dtype| {
-                let is_converted = tensor.parts().iter().any(|part| part.dtype != dtype);
-                let cache = self.cache.clone().filter(|_| is_converted);
-                Matrix { dtype, cache, is_written: false, assembly: None }
-            });
-            self.regions.insert(tenant.address, Region { len: tenant.len, tensor: tensor.clone(), matrix });
+    fn give_up_block(&mut self, address: usize) -> Result<()> {
+        let (base, buffer) = self.buffer_at(address)?;
+        if buffer.form == Form::Undecided {
+            buffer.form = Form::Tenants;
+            self.regions.remove(&base);
         }
         Ok(())
+    }
+
+    /// Readies the buffer at `address` for use.
+    fn settle(&mut self, address: usize) -> Result<()> {
+        let (_, buffer) = self.buffer_at(address)?;
+        if buffer.form == Form::Undecided {
+            (buffer.form, buffer.waiting) = (Form::Block, Vec::new());
+        }
+        if buffer.waiting.is_empty() {
+            return Ok(());
+        }
+        let (tenants, arrivals) = (std::mem::take(&mut buffer.waiting), std::mem::take(&mut buffer.arrivals));
+        let (options, main) = (buffer.options.clone(), buffer.device);
+        let tensors = self.context.allocate(&weights::plan(&self.context, &tenants, &options, main)?)?;
+        for (tenant, tensor) in tenants.iter().zip(&tensors) {
+            let region = Region::new(tenant.len, tensor.clone(), tenant.dtype, self.cache.as_ref());
+            self.regions.insert(tenant.address, region);
+        }
+        arrivals.into_iter().try_for_each(|(address, bytes)| self.write(address, &bytes))
     }
 
     fn buffer_at(&mut self, address: usize) -> Result<(usize, &mut Buffer)> {
@@ -181,7 +188,7 @@ impl Memory {
 
     /// The region that holds `len` bytes at `address`, and their range in it.
     fn region_at(&mut self, address: usize, len: usize) -> Result<(&mut Region, Range<usize>)> {
-        self.settle(address, false)?;
+        self.settle(address)?;
         let (&start, region) = self.regions.range_mut(..=address).next_back().ok_or_else(stranger)?;
         let range = address - start..(address - start).saturating_add(len);
         if range.end > region.len { Err(stranger()) } else { Ok((region, range)) }
@@ -196,18 +203,13 @@ impl Memory {
 
     /// The matrix that starts at an address, if one does.
     pub fn matrix_at(&self, address: usize) -> Option<&TensorSpec> {
-        self.regions.get(&address).filter(|region| region.matrix.is_some()).map(|region| region.tensor.spec())
+        self.regions.get(&address).filter(|region| region.is_matrix()).map(|region| region.tensor.spec())
     }
 
     /// The device that holds an address as plain bytes, if one does.
     pub fn device_of_bytes(&mut self, address: usize) -> Option<DeviceId> {
         let (region, _) = self.region_at(address, 1).ok()?;
-        region.matrix.is_none().then(|| region.tensor.parts()[0].device)
-    }
-
-    /// Whether an address was ever given out.
-    pub fn holds(&self, address: usize) -> bool {
-        (FIRST_ADDRESS..self.next_address).contains(&address)
+        (!region.is_matrix()).then(|| region.tensor.parts()[0].device)
     }
 
     pub fn is_static(&mut self, address: usize) -> bool {
@@ -215,12 +217,20 @@ impl Memory {
     }
 
     pub fn write(&mut self, address: usize, bytes: &[u8]) -> Result<()> {
-        let (region, range) = self.region_at(address, bytes.len())?;
-        match &mut region.matrix {
-            None => region.tensor.write_bytes(range.start, bytes),
-            Some(matrix) if bytes.len() == region.len => matrix.store(&region.tensor, bytes),
-            Some(_) => region.edit(range, |place| place.copy_from_slice(bytes)),
+        let (_, buffer) = self.buffer_at(address)?;
+        let is_whole = |tenant: &Tenant| (tenant.address, tenant.len) == (address, bytes.len());
+        let held: usize = buffer.arrivals.iter().map(|(_, bytes)| bytes.len()).sum();
+        if buffer.form == Form::Tenants
+            && held + bytes.len() < BATCH_BYTES
+            && buffer.waiting.iter().any(is_whole)
+        {
+            let mut contents = zeroed(bytes.len())?;
+            contents.copy_from_slice(bytes);
+            buffer.arrivals.push((address, contents));
+            return Ok(());
         }
+        let (region, range) = self.region_at(address, bytes.len())?;
+        region.write(range, bytes)
     }
 
     pub fn fill(&mut self, address: usize, len: usize, value: u8) -> Result<()> {
@@ -229,82 +239,15 @@ impl Memory {
     }
 
     pub fn clear(&mut self, base: usize, value: u8) -> Result<()> {
-        self.settle(base, false)?;
+        self.settle(base)?;
         let len = self.buffer_at(base)?.1.len;
         self.regions.range_mut(base..base + len).try_for_each(|(_, region)| region.fill(0..region.len, value))
     }
 
     pub fn read(&mut self, address: usize, bytes: &mut [u8]) -> Result<()> {
         let (region, range) = self.region_at(address, bytes.len())?;
-        match &region.matrix {
-            None => return region.tensor.read_bytes(range.start, bytes),
-            Some(Matrix { assembly: Some((contents, _)), .. }) => bytes.copy_from_slice(&contents[range]),
-            Some(matrix) => bytes.copy_from_slice(&matrix.stored(&region.tensor, region.len)?[range]),
-        }
-        Ok(())
+        region.read(range, bytes)
     }
-}
-
-impl Region {
-    fn fill(&mut self, range: Range<usize>, value: u8) -> Result<()> {
-        match self.matrix {
-            None => self.tensor.fill_bytes(range, value),
-            Some(_) => self.edit(range, |place| place.fill(value)),
-        }
-    }
-
-    /// Changes part of a matrix. A matrix that is being loaded is converted once, when all of it has come.
-    fn edit(&mut self, range: Range<usize>, change: impl FnOnce(&mut [u8])) -> Result<()> {
-        let Some(matrix) = &mut self.matrix else { return Ok(()) };
-        let (mut contents, arrived) = match matrix.assembly.take() {
-            Some(assembly) => assembly,
-            None => (matrix.stored(&self.tensor, self.len)?, 0),
-        };
-        let arrived = arrived + range.len();
-        change(&mut contents[range]);
-        matrix.assembly = Some((contents, arrived));
-        // A compiled graph may read one that has been written, and would not come here first.
-        if arrived >= self.len || matrix.is_written { self.upload_assembly() } else { Ok(()) }
-    }
-
-    fn upload_assembly(&mut self) -> Result<()> {
-        if let Some(matrix) = &mut self.matrix
-            && let Some((contents, _)) = matrix.assembly.take()
-        {
-            matrix.store(&self.tensor, &contents)?;
-        }
-        Ok(())
-    }
-}
-
-impl Matrix {
-    /// Replaces all that its tensor holds with ggml's bytes.
-    fn store(&mut self, tensor: &Tensor, bytes: &[u8]) -> Result<()> {
-        self.assembly = None;
-        // ggml doesn't say which file the bytes are from, so they are known by their hash. Later writes are
-        // edits, which no other start would find again.
-        match self.cache.as_ref().filter(|_| !self.is_written) {
-            Some(cache) => {
-                cache.write(tensor, xxh3_128(bytes), self.dtype, || Ok(bytes), WriteOptions::default())
-            }
-            None => tensor.write(self.dtype, bytes),
-        }?;
-        self.is_written = true;
-        Ok(())
-    }
-
-    /// What its tensor holds, as ggml's `len` bytes.
-    fn stored(&self, tensor: &Tensor, len: usize) -> Result<Vec<u8>> {
-        if self.is_written { tensor.read(self.dtype) } else { zeroed(len) }
-    }
-}
-
-pub fn zeroed(len: usize) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    let full = |_| Error::Invalid(format!("out of main memory: can't allocate {len} bytes"));
-    bytes.try_reserve_exact(len).map_err(full)?;
-    bytes.resize(len, 0);
-    Ok(bytes)
 }
 
 fn stranger() -> Error {

@@ -3,20 +3,21 @@
 use std::env::{self, VarError};
 use std::num::NonZeroUsize;
 
-use piebald::{Context, ContextOptions, DType, Error, PlaceOptions, Result, SplitMode};
+use piebald::{CompileOptions, Context, ContextOptions, DType, Error, PlaceOptions, Result, SplitMode};
 
 const DEVICES: &str = "PIEBALD_DEVICES";
 const THREADS: &str = "PIEBALD_THREADS";
 const SIMD: &str = "PIEBALD_SIMD";
 const SLICE_TYPES: &str = "LLAMA_ARG_SPLIT_ROW_QUANT";
+const EXCHANGE: &str = "PIEBALD_EXCHANGE";
+const EXACT_PREFILL: &str = "PIEBALD_EXACT_PREFILL";
+const EXACT_EXCHANGE: &str = "PIEBALD_EXACT_EXCHANGE";
+/// ggml's own backends read it too, and have this default.
+const OFFLOAD_TOKENS: (&str, usize) = ("GGML_OP_OFFLOAD_MIN_BATCH", 32);
 
 pub fn open_devices() -> Result<Context> {
     let mut options = ContextOptions::default();
-    if let Some(text) = variable(THREADS)? {
-        let threads = text.trim().parse::<NonZeroUsize>();
-        let reason = |_| Error::Invalid(format!("{THREADS} is {text:?}, not a whole number above 0"));
-        options.threads = Some(threads.map_err(reason)?.get());
-    }
+    options.threads = count(THREADS)?;
     options.simd = variable(SIMD)?.map(|name| name.parse()).transpose().map_err(blame(SIMD))?;
     let list = variable(DEVICES)?;
     Context::open_with(list.as_deref().unwrap_or("auto"), &options).map_err(blame(DEVICES))
@@ -33,6 +34,35 @@ pub fn slice_types(context: &Context) -> Result<Vec<Option<DType>>> {
     options.slice_types = list.split(',').map(parse).collect::<Result<_>>().map_err(blame(SLICE_TYPES))?;
     options.check().map_err(blame(SLICE_TYPES))?;
     Ok(options.slice_types)
+}
+
+pub fn compile_options() -> Result<CompileOptions> {
+    let mut options = CompileOptions::default();
+    if let Some(way) = variable(EXCHANGE)? {
+        options.exchange = way.parse().map_err(blame(EXCHANGE))?;
+    }
+    (options.exact_products, options.exact_exchange) = (switch(EXACT_PREFILL)?, switch(EXACT_EXCHANGE)?);
+    Ok(options)
+}
+
+pub fn offload_tokens() -> Result<usize> {
+    Ok(count(OFFLOAD_TOKENS.0)?.unwrap_or(OFFLOAD_TOKENS.1))
+}
+
+fn count(name: &str) -> Result<Option<usize>> {
+    let parse = |text: String| {
+        let reason = |_| Error::Invalid(format!("{name} is {text:?}, not a whole number above 0"));
+        text.trim().parse().map(NonZeroUsize::get).map_err(reason)
+    };
+    variable(name)?.map(parse).transpose()
+}
+
+fn switch(name: &str) -> Result<bool> {
+    match variable(name)?.as_deref().map(str::trim) {
+        None | Some("0") => Ok(false),
+        Some("1") => Ok(true),
+        Some(text) => Err(Error::Invalid(format!("{name} is {text:?}, not 0 or 1"))),
+    }
 }
 
 /// An empty variable counts as unset.

@@ -8,6 +8,9 @@ use xxhash_rust::xxh3::Xxh3;
 use crate::abi;
 use crate::host::Host;
 
+/// The op of [`Step::all_reduce`], which isn't one of ggml's.
+pub const ALL_REDUCE: &str = "ALL_REDUCE";
+
 /// A tensor as a node reads or writes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Operand {
@@ -18,6 +21,8 @@ pub struct Operand {
     /// Whether a node computes that tensor. An empty one doesn't count, as it shares another's address.
     pub root_is_result: bool,
     pub is_view: bool,
+    /// Whether the root is named as llama.cpp's caches are.
+    pub is_cache: bool,
     /// In bytes from the root, as are the strides.
     pub offset: usize,
     pub shape: [usize; 4],
@@ -33,6 +38,7 @@ impl Operand {
             root: tensor.data.saturating_sub(offset),
             root_is_result: root.op != abi::OP_NONE && !root.ne.contains(&0),
             is_view: tensor.is_view(),
+            is_cache: root.op == abi::OP_NONE && root.name().starts_with("cache_"),
             offset,
             shape: tensor.shape(),
             strides: tensor.nb,
@@ -53,6 +59,18 @@ impl Operand {
 
     pub fn is_empty(&self) -> bool {
         self.shape.contains(&0)
+    }
+
+    pub fn elements(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// Whether any of its bytes may be the other's.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let start = |it: &Self| it.root + it.offset;
+        let reach = |it: &Self, axis: usize| it.shape[axis].saturating_sub(1) * it.strides[axis];
+        let end = |it: &Self| start(it) + it.strides[0] + (0..4).map(|axis| reach(it, axis)).sum::<usize>();
+        start(self) < end(other) && start(other) < end(self)
     }
 }
 
@@ -79,7 +97,7 @@ impl Step {
         let source = |source: &Option<&abi::Tensor>| source.filter(|it| !is_itself(it)).map(Operand::of);
         Self {
             op: host.op_name(node),
-            name: node.name(),
+            name: node.name().into(),
             device,
             result: Operand::of(node),
             sources: node.sources().iter().map(source).collect(),
@@ -93,6 +111,20 @@ impl Step {
     pub fn copy(device: DeviceId, from: Operand, to: Operand) -> Self {
         let (name, sources) = ("copy".into(), vec![Some(from)]);
         Self { op: "CPY", name, device, result: to, sources, params: [0; 16], uses: 0, is_enabled: true }
+    }
+
+    /// One device's side of an all-reduce, which replaces `tensor` by the sum. The parameter is 0 if the device has an
+    /// empty slice, so that it computed nothing.
+    pub fn all_reduce(device: DeviceId, tensor: &abi::Tensor) -> Self {
+        let (name, operand) = (tensor.name().into(), Operand { is_view: true, ..Operand::of(tensor) });
+        // ggml doesn't count this step's use of the tensor, so the step adds one.
+        let mut step = Self { op: ALL_REDUCE, name, uses: 1, ..Self::copy(device, operand, operand) };
+        step.params[0] = tensor.flags & abi::FLAG_COMPUTE;
+        step
+    }
+
+    pub fn source(&self, index: usize) -> Option<&Operand> {
+        self.sources.get(index)?.as_ref()
     }
 
     /// Whether it is a leaf or a view.
@@ -109,54 +141,36 @@ impl Step {
         self.result.root_is_result && !self.result.is_view
     }
 
+    /// The values of an `ARANGE`.
+    pub fn range(&self) -> Vec<f32> {
+        (0..self.result.shape[0]).map(|at| self.float_param(0) + self.float_param(2) * at as f32).collect()
+    }
+
     pub fn float_param(&self, index: usize) -> f32 {
         f32::from_bits(self.params[index].cast_unsigned())
     }
 }
 
-/// One device's part in an all-reduce.
-#[derive(Clone, Copy, Debug, Hash)]
-pub struct Addend {
-    pub device: DeviceId,
-    pub tensor: Operand,
-    /// False if the device has an empty slice, so that it computed nothing.
-    pub contributes: bool,
-}
-
-#[derive(Debug, Hash)]
-pub enum Work {
-    Steps(Vec<Step>),
-    /// Each tensor becomes the sum of them all.
-    AllReduce(Vec<Addend>),
-}
-
-/// The work of one call from ggml.
+/// The work of one call from ggml: a graph, or the sides of an all-reduce.
 #[derive(Debug)]
 pub struct Piece {
-    pub work: Work,
+    pub steps: Vec<Step>,
     pub digest: u128,
 }
 
 impl Piece {
-    pub fn new(work: Work) -> Self {
-        Self { digest: digest(&work), work }
+    pub fn new(steps: Vec<Step>) -> Self {
+        Self { digest: digest(&steps), steps }
     }
 
     pub fn of(host: &Host, device: DeviceId, graph: &abi::Graph) -> Self {
         let step = |&node| Step::of(host, device, node, graph.use_count(node).unwrap_or(0));
-        Self::new(Work::Steps(graph.nodes().iter().map(step).collect()))
-    }
-
-    pub fn steps(&self) -> &[Step] {
-        match &self.work {
-            Work::Steps(steps) => steps,
-            Work::AllReduce(_) => &[],
-        }
+        Self::new(graph.nodes().iter().map(step).collect())
     }
 
     /// Whether the graph that it was cut from needs its last node, and so goes on.
     pub fn is_continued(&self) -> bool {
-        self.steps().last().is_some_and(|step| step.uses > 0)
+        self.steps.last().is_some_and(|step| step.uses > 0)
     }
 }
 

@@ -24,10 +24,8 @@ impl Tenant {
     /// Its role and type, if it gains from being a tensor of its own and not just bytes.
     fn as_matrix(&self, options: &PlaceOptions) -> Option<(Role, DType)> {
         let dtype = self.dtype.filter(|dtype| !dtype.is_integer())?;
-        let is_weight = self.name.ends_with(".weight") && self.shape[1] > 1;
-        let is_layer_matrix = is_weight
-            && self.name.starts_with("blk.")
-            && !NOT_MATRICES.iter().any(|word| self.name.contains(word));
+        let (is_weight, is_layer_matrix) =
+            (has_rows(&self.name, self.shape), is_layer_matrix(&self.name, self.shape));
         let is_converted = is_layer_matrix && options.slice_types.iter().any(Option::is_some);
         let gains = options.mode == SplitMode::Row || is_converted || (is_weight && dtype.is_quantized());
         gains.then_some((if is_layer_matrix { Role::Matrix } else { Role::Output }, dtype))
@@ -36,6 +34,20 @@ impl Tenant {
     pub fn is_matrix(&self, options: &PlaceOptions) -> bool {
         self.as_matrix(options).is_some()
     }
+
+    /// Whether it is named as a model's tensors are.
+    pub fn is_weight(&self) -> bool {
+        self.name.starts_with("blk.") || self.name.ends_with(".weight") || self.name.ends_with(".bias")
+    }
+}
+
+fn has_rows(name: &str, shape: [usize; 4]) -> bool {
+    name.ends_with(".weight") && shape[1] > 1
+}
+
+/// Whether slice types apply to a tensor.
+pub fn is_layer_matrix(name: &str, shape: [usize; 4]) -> bool {
+    has_rows(name, shape) && name.starts_with("blk.") && !NOT_MATRICES.iter().any(|word| name.contains(word))
 }
 
 /// Describes raw bytes at an address, which makes their name unique.

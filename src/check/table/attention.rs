@@ -165,7 +165,8 @@ pub(super) fn listed_attention(table: &mut Table) {
         let rows = source(DType::I32, [keys, batch]).values(Values::Indices(-2, keys as i32 + 11));
         let sources = [floats([len, queries, 4, batch]), cache.clone(), cache, mask, rows.strides(strides)];
         table.add(sources, Tolerance::F16.times(4), |graph, nodes| {
-            let options = AttentionOptions { rows: Some(nodes[4]), ..AttentionOptions::masked(nodes[3]) };
+            let mut options = AttentionOptions::masked(nodes[3]);
+            options.rows = Some(nodes[4]);
             graph.attention(nodes[0], nodes[1], nodes[2], options)
         });
     };

@@ -1,7 +1,7 @@
 //! Gemma 3 and 4, Ministral 3 and gpt-oss agree with llama.cpp on random weights.
 
 pub mod folders;
-mod models;
+pub mod models;
 
 use std::{fs, path::PathBuf};
 

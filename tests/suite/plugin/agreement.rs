@@ -3,7 +3,7 @@
 use piebald::DType;
 
 use super::{Baseline, Llama, SLICE_TYPES, random_text};
-use crate::support::{scratch, tiny::Tiny};
+use crate::support::{llama_cpp, scratch, tiny::Tiny};
 
 /// Both sides have the same f16 weights, and differ only in rounding.
 const ROUNDING: f64 = 1e-4;
@@ -19,7 +19,7 @@ fn every_architecture_agrees_in_every_mode_with_nothing_left_to_ggml() {
             let llama = || Llama::on("cpu,cpu", "perplexity", &model).option("-sm", mode);
             baseline.is_within(ROUNDING, llama().words("-ub 1"));
             let ran = baseline.is_within(ROUNDING, llama().words("-ub 12"));
-            assert_eq!(ran.figure("graph splits ="), graphs, "{architecture} in {mode} mode");
+            assert_eq!(ran.graph_splits(), graphs, "{architecture} in {mode} mode");
             assert!(!ran.log.contains("left to ggml"), "{}", ran.log);
         }
     }
@@ -103,25 +103,20 @@ fn shares_follow_the_order_of_the_device_list() {
 #[test]
 fn an_op_that_piebald_lacks_runs_on_ggmls_cpu_between_ours() {
     let folder = scratch();
-    let mut contents = Tiny { feed_forward: 256, ..Tiny::new("llama") }.build();
-    contents.set("expert_count", 2u32);
-    contents.set("expert_used_count", 1u32);
-    contents.tensors.retain(|tensor| !tensor.name.contains("ffn_") || tensor.name.contains("norm"));
-    for layer in 0..2 {
-        contents.matrix(&format!("blk.{layer}.ffn_gate_inp"), DType::F32, [256, 2], 4.0);
-        for module in ["gate", "up", "down"] {
-            contents.add(
-                &format!("blk.{layer}.ffn_{module}_exps.weight"),
-                DType::F16,
-                &[256, 256, 2],
-                0.0,
-                0.05,
-            );
-        }
-    }
-    let model = contents.write(folder.path().join("experts.gguf"));
+    let model = llama_cpp::quantize_layers(&Tiny::new("llama").write(&folder), "tq2_0");
     let llama = Llama::on("cpu,cpu", "perplexity", &model).words("-sm row");
-    Baseline::new(&model, "").is_within(ROUNDING, llama).says("MUL_MAT_ID is left to ggml");
+    Baseline::new(&model, "").is_within(0.01, llama).says("MUL_MAT is left to ggml: piebald has no kernels");
+}
+
+#[test]
+fn a_model_with_factors_for_its_rope_keeps_them_on_its_devices() {
+    let folder = scratch();
+    let mut contents = Tiny { layers: 3, ..Tiny::new("llama") }.build();
+    contents.add("rope_freqs.weight", DType::F32, &[32], 4.0, 0.5);
+    let model = contents.write(folder.path().join("factors.gguf"));
+    let ran = Baseline::new(&model, "").is_within(ROUNDING, Llama::on("cpu,cpu", "perplexity", &model));
+    assert_eq!(ran.graph_splits(), 3.0);
+    assert!(!ran.log.contains("left to ggml"), "{}", ran.log);
 }
 
 #[test]

@@ -1,10 +1,16 @@
-//! The ggml plug-in, under llama.cpp's own programs.
+//! The ggml plug-in, under llama.cpp's own programs, and under the libraries of two of its releases.
 
 mod agreement;
+mod driver;
 mod failures;
+mod families;
+mod memory;
 mod raw_bytes;
 mod real_model;
+mod rpc;
+mod server;
 mod simulated;
+mod states;
 
 use std::{
     ffi::OsStr,
@@ -52,6 +58,20 @@ fn compile(name: &str, flag: &str) -> PathBuf {
     built
 }
 
+fn under_simulator(rig: impl AsRef<OsStr>, program: &Path) -> Command {
+    let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tools/sim"));
+    command.arg(rig).arg(program).env_remove("CUDA_VISIBLE_DEVICES");
+    command
+}
+
+/// The reference rig with some of its file replaced.
+fn changed_rig(folder: &TempDir, changes: &[(&str, &str)]) -> PathBuf {
+    let text = include_str!("../../../crates/cuda-sim/rigs/5060ti-3060.toml").to_owned();
+    let path = folder.path().join("rig.toml");
+    fs::write(&path, changes.iter().fold(text, |text, (old, new)| text.replace(old, new))).unwrap();
+    path
+}
+
 /// A command line of one of llama.cpp's programs.
 struct Llama {
     command: Command,
@@ -82,24 +102,27 @@ impl Llama {
 
     /// On a simulated rig of two cards.
     fn on_rig(rig: impl AsRef<OsStr>, program: &str, model: &Path) -> Self {
-        let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tools/sim"));
-        command.arg(rig).arg(Self::path(program)).env_remove("CUDA_VISIBLE_DEVICES");
-        Self::new(command, model).plugged_in(2)
+        Self::new(under_simulator(rig, &Self::path(program)), model).plugged_in(2)
     }
 
     fn path(program: &str) -> PathBuf {
         llama_cpp::prefix().join(format!("bin/llama-{program}"))
     }
 
-    fn new(mut command: Command, model: &Path) -> Self {
+    fn new(command: Command, model: &Path) -> Self {
+        Self::bare(command).env("LD_PRELOAD", log_drain()).option("-m", model).words("-t 1 -v -fit off")
+    }
+
+    /// With no arguments, and nothing of the machine's settings.
+    fn bare(mut command: Command) -> Self {
         let folder = scratch();
         for name in ["GGML_BACKEND_PATH", "PIEBALD_DEVICES", SLICE_TYPES] {
             command.env_remove(name);
         }
         command.envs(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "PIEBALD_THREADS"].map(|name| (name, "1")));
-        command.env("LD_PRELOAD", log_drain()).env("PIEBALD_CACHE_DIR", folder.path());
+        command.env("GGML_NO_BACKTRACE", "1").env("PIEBALD_CACHE_DIR", folder.path());
         command.env("CUDA_SIM_STATS", folder.path().join("stats.json")).stdin(Stdio::null());
-        Self { command, folder }.option("-m", model).words("-t 1 -v -fit off")
+        Self { command, folder }
     }
 
     fn plugged_in(self, devices: usize) -> Self {
@@ -142,6 +165,11 @@ impl Llama {
     /// Runs it, and checks that it succeeds, with the plug-in doing work if it was given.
     #[track_caller]
     fn succeeds(mut self) -> Ran {
+        self.checked_run()
+    }
+
+    #[track_caller]
+    fn checked_run(&mut self) -> Ran {
         let ran = self.run();
         let is_plugged_in =
             self.command.get_envs().any(|(name, value)| name == "GGML_BACKEND_PATH" && value.is_some());
@@ -162,6 +190,13 @@ impl Ran {
         rest.split_whitespace().next().unwrap().parse().unwrap()
     }
 
+    /// Into how many graphs ggml cut the model's, for a prompt.
+    #[track_caller]
+    fn graph_splits(&self) -> f64 {
+        let (_, rest) = self.log.rsplit_once("splits = ").unwrap();
+        rest.split([' ', ',', '\n']).next().unwrap().parse().unwrap()
+    }
+
     /// The mean KL divergence, from the last row of the table that `perplexity` prints.
     #[track_caller]
     fn divergence(&self) -> f64 {
@@ -174,6 +209,15 @@ impl Ran {
     #[track_caller]
     fn count(&self, pointer: &str) -> u64 {
         self.stats.pointer(pointer).and_then(Value::as_u64).unwrap()
+    }
+
+    /// How many kernels of some names a simulated card ran.
+    fn kernels(&self, device: usize, is_counted: impl Fn(&str) -> bool) -> u64 {
+        let kernels = self.stats["devices"][device]["by_kernel"].as_object().unwrap();
+        let counts = kernels.iter().filter(|(name, _)| is_counted(name));
+        counts
+            .map(|(_, count)| count["direct"].as_u64().unwrap() + count["in_graphs"].as_u64().unwrap())
+            .sum()
     }
 
     #[track_caller]

@@ -36,9 +36,7 @@ fn smollm2() -> &'static Path {
 
 /// The matmul kernels that a simulated card ran on weights of a type.
 fn matmuls(ran: &Ran, device: usize, dtype: &str) -> u64 {
-    let kernels = ran.stats["devices"][device]["by_kernel"].as_object().unwrap();
-    let counts = kernels.iter().filter(|(name, _)| name.starts_with("mat") && name.contains(dtype));
-    counts.map(|(_, count)| count["direct"].as_u64().unwrap() + count["in_graphs"].as_u64().unwrap()).sum()
+    ran.kernels(device, |name| name.starts_with("mat") && name.contains(dtype))
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use piebald::DType;
 
-use super::{Baseline, Llama, SLICE_TYPES};
+use super::{Baseline, Llama, Ran, SLICE_TYPES};
 use crate::support::{command::TWO_CARDS, scratch, tiny::Tiny};
 
 #[test]
@@ -26,28 +26,36 @@ fn no_op_of_qwen35_is_left_to_ggml() {
     for (options, graphs) in [("-sm row -ub 20", 3.0), ("-sm tensor -ub 1", 2.0)] {
         let ran = baseline.is_within(1e-4, Llama::on_rig(TWO_CARDS, "perplexity", &model).words(options));
         assert!(!ran.log.contains("left to ggml"), "{}", ran.log);
-        assert_eq!(ran.figure("graph splits ="), graphs, "{options}");
+        assert_eq!(ran.graph_splits(), graphs, "{options}");
     }
 }
 
 #[test]
-fn a_token_in_tensor_mode_takes_four_peer_copies_a_layer_and_only_captured_kernels() {
+fn a_token_in_tensor_mode_takes_one_launch_a_card_or_else_four_peer_copies_a_layer() {
     const LAYERS: u64 = 3;
     const MORE_TOKENS: u64 = 4;
     let folder = scratch();
     let model = Tiny { layers: LAYERS as usize, ..Tiny::new("llama") }.write(&folder);
-    let [short, long] = [3, 3 + MORE_TOKENS as usize].map(|count| {
-        let llama = Llama::on_rig(TWO_CARDS, "completion", &model).words("-sm tensor");
-        llama.env(SLICE_TYPES, "q6_k,q4_k").completing("xyz", count).succeeds()
+    let texts = [("auto", 0, 1), ("copy", 4 * LAYERS, 2 * LAYERS + 1)].map(|(exchange, copies, launches)| {
+        let [short, long] = [3, 3 + MORE_TOKENS as usize].map(|count| {
+            let llama = Llama::on_rig(TWO_CARDS, "completion", &model).words("-sm tensor");
+            llama
+                .env(SLICE_TYPES, "q6_k,q4_k")
+                .env("PIEBALD_EXCHANGE", exchange)
+                .completing("xyz", count)
+                .succeeds()
+        });
+        let added = |counter: &str| long.count(counter) - short.count(counter);
+        assert_eq!(added("/peer_copies"), MORE_TOKENS * copies);
+        for device in 0..2 {
+            assert_eq!(added(&format!("/devices/{device}/graph_launches")), MORE_TOKENS * launches);
+            assert_eq!(added(&format!("/devices/{device}/kernel_launches")), 0);
+            assert_eq!(added(&format!("/devices/{device}/allocations")), 0);
+            assert_eq!(long.count(&format!("/devices/{device}/live_allocations")), 0);
+        }
+        let compilations = |ran: &Ran| ran.log.matches("piebald: compiled").count();
+        assert_eq!(compilations(&long), compilations(&short));
+        long.stdout
     });
-    let added = |counter: &str| long.count(counter) - short.count(counter);
-    assert_eq!(added("/peer_copies"), MORE_TOKENS * 4 * LAYERS);
-    for device in 0..2 {
-        assert!(added(&format!("/devices/{device}/graph_launches")) >= MORE_TOKENS * 2 * LAYERS);
-        assert_eq!(added(&format!("/devices/{device}/kernel_launches")), 0);
-        assert_eq!(added(&format!("/devices/{device}/allocations")), 0);
-        assert_eq!(long.count(&format!("/devices/{device}/live_allocations")), 0);
-    }
-    let compilations = |ran: &super::Ran| ran.log.matches("piebald: compiled").count();
-    assert_eq!(compilations(&long), compilations(&short));
+    assert_eq!(texts[0], texts[1]);
 }

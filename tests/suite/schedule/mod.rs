@@ -1,5 +1,6 @@
 //! The graph, placement, scheduler and executor, through the public API.
 
+mod all_reduce;
 mod copied_rows;
 mod corners;
 mod experts;

@@ -14,10 +14,15 @@ const PANGRAM: &str = "The quick brown fox jumps over the lazy dog. ";
 
 /// The folder with its `bin`, `include` and `lib`.
 pub fn prefix() -> PathBuf {
+    installed("llama.cpp")
+}
+
+/// One of the releases that `tools/setup` installs.
+pub fn installed(folder: &str) -> PathBuf {
     let home_cache = || env::home_dir().unwrap().join(".cache");
     let prefix =
-        env::var_os("XDG_CACHE_HOME").map_or_else(home_cache, PathBuf::from).join("piebald/llama.cpp");
-    assert!(prefix.join("include/llama.h").exists(), "llama.cpp is not installed; run tools/test");
+        env::var_os("XDG_CACHE_HOME").map_or_else(home_cache, PathBuf::from).join("piebald").join(folder);
+    assert!(prefix.join("include/llama.h").exists(), "{folder} is not installed; run tools/test");
     prefix
 }
 
@@ -74,20 +79,27 @@ pub fn importance(model: &Path, words: &str) -> PathBuf {
 }
 
 fn ask(question: &str, model: &Path, input: &[u8]) -> Vec<u8> {
-    static PROGRAM: LazyLock<PathBuf> = LazyLock::new(compile);
+    static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| compile("support/llama_cpp.c", &prefix()));
     let folder = scratch();
     let path = folder.path().join("input");
     fs::write(&path, input).unwrap();
     output(Command::new(&*PROGRAM).arg(question).arg(model).stdin(File::open(path).unwrap()))
 }
 
-fn compile() -> PathBuf {
-    let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join("ask-llama-cpp");
-    let (include, lib) = (prefix().join("include"), prefix().join("lib"));
+/// Builds a C file of the suite against the release at `prefix`.
+pub fn compile(source: &str, prefix: &Path) -> PathBuf {
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/suite").join(source);
+    let name = format!("{}-{}", source.file_stem().unwrap().display(), prefix.file_name().unwrap().display());
+    let (program, lib) = (Path::new(env!("CARGO_TARGET_TMPDIR")).join(name), prefix.join("lib"));
     let mut compiler = Command::new("cc");
-    compiler.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/suite/support/llama_cpp.c"));
-    compiler.arg("-I").arg(include).arg("-L").arg(&lib).arg(format!("-Wl,-rpath,{}", lib.display()));
-    output(compiler.args(["-lllama", "-Wl,--allow-shlib-undefined", "-o"]).arg(&program));
+    compiler.arg(source).arg("-I").arg(prefix.join("include")).arg("-L").arg(&lib);
+    // The older kind of path also serves the libraries that these need.
+    compiler.arg(format!("-Wl,--disable-new-dtags,-rpath,{}", lib.display()));
+    output(
+        compiler
+            .args(["-lllama", "-lggml", "-lggml-base", "-Wl,--allow-shlib-undefined", "-o"])
+            .arg(&program),
+    );
     program
 }
 

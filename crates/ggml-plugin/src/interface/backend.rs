@@ -9,7 +9,7 @@ use piebald::DeviceId;
 
 use super::{device, with_engine, with_no_status};
 use crate::abi::{self, Status};
-use crate::snapshot::{Addend, Operand, Piece, Work};
+use crate::snapshot::{Piece, Step};
 
 static GUID: [u8; 16] = *b"piebald backend\0";
 
@@ -83,6 +83,10 @@ pub unsafe extern "C" fn join_team(backends: *const *const abi::Backend, count: 
     for (index, member) in members.iter().enumerate() {
         member.context.store(if index + 1 == count { LAST_MEMBER } else { MEMBER }, Ordering::Relaxed);
     }
+    with_no_status(|_, engine| {
+        engine.support.teams += 1;
+        Ok(())
+    });
     Some(Box::new(Team(members.iter().map(|member| DeviceId(member.device.context)).collect())))
 }
 
@@ -90,16 +94,16 @@ pub unsafe extern "C" fn all_reduce(team: &Team, tensors: *const &abi::Tensor) -
     // SAFETY: ggml passes a live tensor for each member.
     let tensors = unsafe { slice::from_raw_parts(tensors, team.0.len()) };
     let is_queued = with_no_status(|_, engine| {
-        let addends = team.0.iter().zip(tensors).map(|(&device, tensor)| Addend {
-            device,
-            tensor: Operand::of(tensor),
-            contributes: tensor.flags & abi::FLAG_COMPUTE != 0,
-        });
-        let addends = addends.filter(|addend| !addend.tensor.is_empty()).collect();
-        engine.hold_back(Arc::new(Piece::new(Work::AllReduce(addends))));
+        let sides = team.0.iter().zip(tensors).map(|(&device, tensor)| Step::all_reduce(device, tensor));
+        engine.hold_back(Arc::new(Piece::new(sides.filter(Step::computes).collect())));
         Ok(())
     });
     is_queued.is_some()
 }
 
-pub extern "C" fn free_team(_: Box<Team>) {}
+pub extern "C" fn free_team(_: Box<Team>) {
+    with_no_status(|_, engine| {
+        engine.support.teams -= 1;
+        Ok(())
+    });
+}

@@ -5,25 +5,31 @@ use std::ptr;
 
 use piebald::{Context, DeviceId, Result};
 
-use super::{PLUGIN, REGISTRY, backend, buffer, caught, devices, with_engine};
+use super::buffer_type::{BufferType, Kind};
+use super::{PLUGIN, backend, caught, devices, with_engine};
 use crate::abi;
 use crate::engine::report;
+use crate::layout::Layout;
 use crate::snapshot::Step;
 
 pub struct Device {
     pub interface: &'static abi::Device,
-    pub name: CString,
-    pub split_name: CString,
-    pub buffer_type: abi::BufferType,
-    /// For split tensors that have this as their main device. No other device accepts it, or ggml would
-    /// move their matmuls away from the rest of their layer.
-    pub split_type: abi::BufferType,
+    pub split_type: BufferType,
+    name: CString,
+    buffer_type: BufferType,
+    /// Only a card has one.
+    pinned_type: Option<BufferType>,
     description: CString,
     bus_id: Option<CString>,
 }
 
 impl Device {
-    pub fn new(context: &Context, id: DeviceId) -> Result<Self> {
+    pub fn new(
+        context: &Context,
+        id: DeviceId,
+        layout: Layout,
+        registry: &'static abi::Registry,
+    ) -> Result<Self> {
         let info = context.info(id)?;
         let text = |text: String| CString::new(text).unwrap_or_default();
         // llama.cpp drops a device whose bus id it has seen.
@@ -36,21 +42,21 @@ impl Device {
             get_props,
             init_backend: backend::new,
             get_buffer_type,
-            get_host_buffer_type: None,
+            get_host_buffer_type,
             buffer_from_host_ptr: None,
             supports_op,
             supports_buft,
-            offload_op: None,
+            offload_op,
             events: [None; 3],
-            registry: &REGISTRY,
+            registry,
             context: id.0,
         }));
         Ok(Self {
             interface,
             name: text(format!("PIEBALD{}", id.0)),
-            split_name: text(format!("PIEBALD{}_Split", id.0)),
-            buffer_type: buffer::buffer_type(interface, false),
-            split_type: buffer::buffer_type(interface, true),
+            buffer_type: BufferType::new(layout, interface, Kind::Plain),
+            split_type: BufferType::new(layout, interface, Kind::Split),
+            pinned_type: info.compute_capability.map(|_| BufferType::new(layout, interface, Kind::Pinned)),
             description: text(format!("{} ({})", info.name, info.id)),
             bus_id: info.bus_id.as_ref().filter(|_| !is_repeat).map(|id| text(id.to_ascii_lowercase())),
         })
@@ -99,35 +105,54 @@ unsafe extern "C" fn get_props(device: &abi::Device, place: *mut abi::DeviceProp
         memory_total,
         device_type: get_type(device),
         device_id: bus_id.map_or(ptr::null(), |id| id.as_ptr()),
-        capabilities: [false; 4],
+        capabilities: [false, get_host_buffer_type(device).is_some(), false, false, true],
     };
     // SAFETY: ggml passes a place to fill.
     unsafe { place.write(properties) };
 }
 
 extern "C" fn get_buffer_type(device: &abi::Device) -> Option<&'static abi::BufferType> {
-    Device::of(device).map(|device| &device.buffer_type)
+    Device::of(device).map(|device| &device.buffer_type.interface)
+}
+
+/// All cards give the first one's, as `-sm tensor` has no use for it otherwise.
+extern "C" fn get_host_buffer_type(device: &abi::Device) -> Option<&'static abi::BufferType> {
+    Device::of(device)?.pinned_type.as_ref()?;
+    devices().iter().find_map(|card| Some(&card.pinned_type.as_ref()?.interface))
 }
 
 extern "C" fn supports_buft(device: &abi::Device, asked: *const abi::BufferType) -> bool {
-    Device::of(device).is_some_and(|own| ptr::eq(asked, &own.buffer_type) || ptr::eq(asked, &own.split_type))
+    Device::of(device).is_some_and(|own| own.buffer_type.is(asked) || own.split_type.is(asked))
 }
 
 extern "C" fn supports_op(device: &abi::Device, node: &abi::Tensor) -> bool {
     let answer = with_engine(|plugin, engine| {
         let step = Step::of(&plugin.host, DeviceId(device.context), node, 0);
+        let is_split = |tensor: &abi::Tensor| {
+            let buffer_type = tensor.buffer().map(|buffer| plugin.host.fields(buffer).buffer_type);
+            buffer_type.is_some_and(|asked| devices().iter().any(|device| device.split_type.is(asked)))
+        };
         // llama.cpp places a weight by asking about its op before it has data. Only matmuls gain from a split.
         let mut sources = node.sources().iter().enumerate();
         let would_split_badly = sources.any(|(index, source)| {
             source.is_some_and(|source| source.data == 0 && is_split(source))
-                && (step.op, index) != ("MUL_MAT", 0)
+                && !matches!((step.op, index), ("MUL_MAT" | "MUL_MAT_ID", 0))
         });
         Ok(step.is_metadata() || (!would_split_badly && engine.support.runs(&engine.memory, step)))
     });
     answer.unwrap_or(false)
 }
 
-fn is_split(tensor: &abi::Tensor) -> bool {
-    let is_split_type = |asked| devices().iter().any(|device| ptr::eq(asked, &device.split_type));
-    tensor.buffer().is_some_and(|buffer| is_split_type(buffer.buffer_type))
+/// Whether a batch is large enough to be worth uploading a weight that is in main memory.
+extern "C" fn offload_op(device: &abi::Device, node: &abi::Tensor) -> bool {
+    let (Some(plugin), Some(_)) = (&*PLUGIN, get_host_buffer_type(device)) else { return false };
+    let [_, rows, planes, cubes] = node.shape();
+    let tokens = match plugin.host.op_name(node) {
+        // It reads only a few rows of its table.
+        "GET_ROWS" => return false,
+        "MUL_MAT" => rows * planes * cubes,
+        _ if planes > 1 || node.sources().len() > 2 => planes,
+        _ => rows,
+    };
+    tokens >= plugin.offload_tokens
 }

@@ -2,6 +2,7 @@
 
 mod backend;
 mod buffer;
+mod buffer_type;
 mod device;
 
 use std::ffi::{CStr, c_char, c_void};
@@ -20,7 +21,10 @@ use crate::{log, settings};
 struct Plugin {
     host: Host,
     context: Context,
+    registry: &'static abi::Registry,
     devices: Vec<Device>,
+    /// The smallest batch for which weights in main memory are uploaded.
+    offload_tokens: usize,
     engine: Mutex<Engine>,
 }
 
@@ -30,17 +34,8 @@ static PLUGIN: LazyLock<Option<Plugin>> = LazyLock::new(|| {
     caught(|| Plugin::open(host)).map_err(|error| report(&error)).ok()
 });
 
-static REGISTRY: abi::Registry = abi::Registry {
-    api_version: abi::API_VERSION,
-    get_name,
-    get_device_count,
-    get_device,
-    get_proc_address,
-    context: 0,
-};
-
 pub fn registry() -> Option<&'static abi::Registry> {
-    PLUGIN.as_ref().map(|_| &REGISTRY)
+    PLUGIN.as_ref().map(|plugin| plugin.registry)
 }
 
 impl Plugin {
@@ -50,9 +45,20 @@ impl Plugin {
         }
         let context = settings::open_devices()?;
         let (slice_types, cache) = (settings::slice_types(&context)?, SliceCache::from_env()?);
-        let engine = Mutex::new(Engine::new(context.clone(), slice_types, cache));
-        let devices = context.devices().into_iter().map(|id| Device::new(&context, id));
-        Ok(Self { host, devices: devices.collect::<Result<_>>()?, context, engine })
+        let engine =
+            Mutex::new(Engine::new(context.clone(), slice_types, cache, settings::compile_options()?));
+        let registry = Box::leak(Box::new(abi::Registry {
+            api_version: host.layout.api_version,
+            get_name,
+            get_device_count,
+            get_device,
+            get_proc_address,
+            context: 0,
+        }));
+        let devices =
+            context.devices().into_iter().map(|id| Device::new(&context, id, host.layout, registry));
+        let (devices, offload_tokens) = (devices.collect::<Result<_>>()?, settings::offload_tokens()?);
+        Ok(Self { host, context, registry, devices, offload_tokens, engine })
     }
 }
 
@@ -95,7 +101,7 @@ extern "C" fn get_device(_: &abi::Registry, index: usize) -> Option<&'static abi
 unsafe extern "C" fn get_proc_address(_: &abi::Registry, name: *const c_char) -> *const c_void {
     // SAFETY: ggml passes a string.
     match unsafe { CStr::from_ptr(name) }.to_bytes() {
-        b"ggml_backend_split_buffer_type" => buffer::split_buffer_type as _,
+        b"ggml_backend_split_buffer_type" => buffer_type::split_buffer_type as _,
         b"ggml_backend_comm_init" => backend::join_team as _,
         b"ggml_backend_comm_allreduce_tensor" => backend::all_reduce as _,
         b"ggml_backend_comm_free" => backend::free_team as _,

@@ -11,9 +11,9 @@ use crate::snapshot::Step;
 impl Translator<'_> {
     pub(super) fn fill(&mut self, step: &Step) -> Result<NodeId> {
         check_known(step, 1, 1)?;
-        let value = self.constant("fill", vec![step.float_param(0)])?;
+        let value = self.constant("fill", &[step.float_param(0)])?;
         let everywhere = self.graph.view(value, step.result.shape, [0; 4], 0)?;
-        self.graph.contiguous(everywhere)
+        if step.starts_a_root() { self.graph.contiguous(everywhere) } else { Ok(everywhere) }
     }
 
     /// `SET` and `ACC`: writes the second source over a window of the first, or adds it there.

@@ -1,18 +1,31 @@
 //! Turns ggml's nodes into one of piebald's graphs. This file finds their operands and stores their
 //! results; `ops` says what each computes.
+//!
+//! Where several of ggml's ops are one of piebald's, each is still translated by itself, and the last looks back and
+//! starts again from the first one's sources. The scheduler drops what that leaves unread.
 
-mod escape;
+mod all_reduce;
+mod attention;
+mod elementwise;
+mod experts;
+mod flow;
 mod in_place;
 mod ops;
 mod recurrent;
+mod resident;
 mod rope;
+mod state_plan;
+mod window;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use piebald::{BufferType, DType, DeviceId, Error, Graph, NodeId, Result, Role, TensorSpec};
+use piebald::{BufferType, DType, Element, Error, Graph, NodeId, Result, Role, TensorSpec};
 
-use crate::snapshot::{Addend, Operand, Piece, Step, Work};
+use self::flow::{Flow, Read};
+use self::resident::Residents;
+use self::window::{Window, dtype_of};
+use crate::snapshot::{ALL_REDUCE, Operand, Piece, Step};
 
 /// What is at ggml's addresses.
 pub trait Storage {
@@ -23,222 +36,188 @@ pub trait Storage {
     fn is_static(&mut self, address: usize) -> bool;
 }
 
-pub struct Translation {
-    pub graph: Graph,
-    /// The graph's inputs, with the values that they always have.
-    pub constants: Vec<(NodeId, Vec<f32>)>,
+/// Where the results go that only the graph itself reads.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Results {
+    InScratch,
+    /// At ggml's addresses, which rules out fusing them.
+    InPlace,
 }
 
-pub fn translate(pieces: &[Arc<Piece>], storage: &mut dyn Storage) -> Result<Translation> {
-    let steps: Vec<_> = pieces.iter().flat_map(|piece| piece.steps()).collect();
-    let mut escapes = escape::escaping(&steps).into_iter();
+pub struct Translation {
+    pub graph: Graph,
+    /// The graph's inputs, with the bytes that they always have.
+    pub constants: Vec<(NodeId, Vec<u8>)>,
+}
+
+pub fn translate(pieces: &[Arc<Piece>], storage: &mut dyn Storage, results: Results) -> Result<Translation> {
+    let steps = pieces.iter().flat_map(|piece| &piece.steps).collect();
+    let flow = Flow::new(steps, |address| results == Results::InPlace || storage.is_static(address));
     let mut translator = Translator {
+        flow: &flow,
+        now: 0,
         graph: Graph::new(),
         constants: Vec::new(),
         storage,
-        results: HashMap::new(),
-        private: HashSet::new(),
+        results: vec![None; flow.steps.len()],
+        parts: HashMap::new(),
         stored: HashMap::new(),
         views: HashMap::new(),
-        joined: HashMap::new(),
+        residents: Residents::default(),
     };
+    let mut start = 0;
     for piece in pieces {
-        match &piece.work {
-            Work::AllReduce(addends) => translator.all_reduce(addends)?,
-            Work::Steps(steps) => {
-                for (step, escapes) in steps.iter().zip(&mut escapes) {
-                    translator.step(step, escapes).map_err(|error| match error {
-                        Error::OutOfMemory { .. } => error,
-                        _ if step.name.is_empty() => error,
-                        _ => Error::Unsupported(format!("{} ({}): {error}", step.name, step.op)),
-                    })?;
-                }
-            }
+        let steps = start..start + piece.steps.len();
+        start = steps.end;
+        if piece.steps.first().is_some_and(|step| step.op == ALL_REDUCE) {
+            translator.all_reduce(steps)?;
+            continue;
         }
+        for (at, step) in steps.zip(&piece.steps).filter(|(_, step)| step.computes()) {
+            translator.now = at;
+            translator.step(step).map_err(|error| match error {
+                Error::OutOfMemory { .. } => error,
+                _ if step.name.is_empty() => error,
+                _ => Error::Unsupported(format!("{} ({}): {error}", step.name, step.op)),
+            })?;
+        }
+        translator.write_old_histories()?;
     }
     Ok(Translation { graph: translator.graph, constants: translator.constants })
 }
 
-/// An operand's layout in elements.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Window {
-    shape: [usize; 4],
-    /// 0 along axes of length 1.
-    strides: [usize; 4],
-    offset: usize,
-}
-
-impl Window {
-    fn of(operand: &Operand, dtype: DType) -> Result<Self> {
-        let elements = |bytes: usize| match bytes.is_multiple_of(dtype.block_bytes()) {
-            true => Ok(bytes / dtype.block_bytes() * dtype.block_len()),
-            false => Err(unsupported(format!("a view cuts through an element of {dtype}"))),
-        };
-        let mut window = Self { shape: operand.shape, strides: [0; 4], offset: elements(operand.offset)? };
-        for axis in (0..4).filter(|&axis| operand.shape[axis] > 1) {
-            window.strides[axis] = elements(operand.strides[axis])?;
-        }
-        if dtype.is_quantized() {
-            if window.strides[0] != dtype.block_len() || !window.shape[0].is_multiple_of(dtype.block_len()) {
-                return Err(unsupported(format!("a view cuts through the blocks of {dtype}")));
-            }
-            window.strides[0] = 1;
-        }
-        Ok(window)
-    }
-
-    fn dense(shape: [usize; 4]) -> Self {
-        let stride = |axis: usize| if shape[axis] > 1 { shape[..axis].iter().product() } else { 0 };
-        Self { shape, strides: std::array::from_fn(stride), offset: 0 }
-    }
-
-    /// One past its last element.
-    fn end(&self) -> usize {
-        self.offset + 1 + (0..4).map(|axis| (self.shape[axis] - 1) * self.strides[axis]).sum::<usize>()
-    }
-}
-
 struct Translator<'a> {
+    flow: &'a Flow<'a>,
+    /// The step that is being translated.
+    now: usize,
     graph: Graph,
-    constants: Vec<(NodeId, Vec<f32>)>,
+    constants: Vec<(NodeId, Vec<u8>)>,
     storage: &'a mut dyn Storage,
-    /// By address: the contiguous node that stands for the root that is there now.
-    results: HashMap<usize, NodeId>,
-    /// The addresses whose current root is never written to ggml's memory.
-    private: HashSet<usize>,
+    /// By root: a contiguous node with its elements, in any shape.
+    results: Vec<Option<NodeId>>,
+    /// By root: contiguous nodes with some of its elements. A read that lies in one needs nothing of the rest.
+    parts: HashMap<usize, Vec<(Window, NodeId)>>,
     /// By address, type and length. Matmuls share a broadcast only if their input is the very same node, so
     /// these and the views are made once.
     stored: HashMap<(usize, DType, usize), NodeId>,
     views: HashMap<(NodeId, Window), NodeId>,
-    /// The two halves of each root that [`join`](Self::join) made, while it still equals them.
-    joined: HashMap<NodeId, [NodeId; 2]>,
+    residents: Residents,
 }
 
 impl Translator<'_> {
-    fn step(&mut self, step: &Step, escapes: bool) -> Result<()> {
-        let (result, address) = (&step.result, step.result.root);
-        if step.computes() && !step.starts_a_root() {
-            self.forget_halves(address);
-        }
-        let value = step.computes().then(|| self.compute(step)).transpose()?;
+    fn step(&mut self, step: &Step) -> Result<()> {
+        let at = self.now;
         if !step.starts_a_root() {
-            return value.map_or(Ok(()), |value| self.overwrite(result, value));
+            self.flow.home(at).map(|root| self.parts.remove(&root));
         }
-        let is_private = !escapes && !self.storage.is_static(address);
-        self.results.remove(&address);
-        if is_private {
-            self.private.insert(address);
-        } else {
-            self.private.remove(&address);
+        let Some(mut value) = self.compute(step)? else { return Ok(()) };
+        if !step.starts_a_root() {
+            return self.overwrite(at, value);
         }
-        let Some(mut value) = value else { return Ok(()) };
-        let dtype = dtype_of(result)?;
-        if Window::of(result, dtype)? != Window::dense(result.shape) {
+        if Window::of(&step.result)? != Window::dense(step.result.shape) {
             return Err(unsupported("the result is not contiguous"));
         }
+        let dtype = dtype_of(&step.result)?;
         if self.graph.dtype(value)? != dtype {
             value = self.graph.cast(value, dtype)?;
         }
         self.graph.set_name(value, &step.name)?;
-        if is_private {
-            self.graph.pin(value, BufferType::Device(step.device))?;
+        if self.flow.is_private(at) {
+            self.pin(value)?;
         } else {
-            let (spec, offset) = self.storage.locate(address)?;
+            let (spec, offset) = self.storage.locate(step.result.root)?;
             let storage = self.graph.tensor(spec)?;
             self.graph.bind(value, storage, offset)?;
         }
-        self.results.insert(address, value);
+        self.results[at] = Some(value);
         Ok(())
     }
 
-    /// Writes the result of an op that works in place.
-    fn overwrite(&mut self, destination: &Operand, value: NodeId) -> Result<()> {
-        let destination = self.operand(destination)?;
+    /// Keeps a new node on the device of the current step.
+    fn pin(&mut self, node: NodeId) -> Result<NodeId> {
+        self.graph.pin(node, BufferType::Device(self.flow.steps[self.now].device)).map(|()| node)
+    }
+
+    /// Writes the result of a step that works in place.
+    fn overwrite(&mut self, at: usize, value: NodeId) -> Result<()> {
+        let destination = self.destination(at)?;
         if value != destination {
             self.graph.copy(value, destination)?;
         }
         Ok(())
     }
 
-    /// Every device adds the same terms in the same order, so all get the same bits.
-    fn all_reduce(&mut self, addends: &[Addend]) -> Result<()> {
-        let terms = addends.iter().filter(|addend| addend.contributes);
-        let terms = terms.map(|addend| self.operand(&addend.tensor)).collect::<Result<Vec<_>>>()?;
-        let sums = addends.iter().map(|addend| self.sum_on(addend.device, &terms));
-        for (Addend { tensor, .. }, sum) in addends.iter().zip(sums.collect::<Result<Vec<_>>>()?) {
-            if tensor.root_is_result && !tensor.is_view && self.private.contains(&tensor.root) {
-                self.results.insert(tensor.root, sum);
-            } else {
-                self.forget_halves(tensor.root);
-                self.overwrite(tensor, sum)?;
-            }
-        }
-        Ok(())
+    fn destination(&mut self, at: usize) -> Result<NodeId> {
+        let result = &self.flow.steps[at].result;
+        self.node(result, self.flow.home(at), Window::of(result)?)
     }
 
-    fn sum_on(&mut self, device: DeviceId, terms: &[NodeId]) -> Result<NodeId> {
-        let (&first, rest) = terms.split_first().ok_or_else(|| unsupported("an all-reduce has no terms"))?;
-        if rest.is_empty() {
-            let copy = self.graph.contiguous(first)?;
-            return self.graph.pin(copy, BufferType::Device(device)).map(|()| copy);
-        }
-        rest.iter().try_fold(first, |sum, &term| {
-            let sum = self.graph.add(sum, term)?;
-            self.graph.pin(sum, BufferType::Device(device)).map(|()| sum)
-        })
+    /// One of the current step's sources.
+    fn read(&self, index: usize) -> Read {
+        Read(self.now, index)
     }
 
-    /// The node that stands for a tensor.
-    fn operand(&mut self, operand: &Operand) -> Result<NodeId> {
+    /// An earlier step's read, if it would give the same values now.
+    fn still(&self, read: Read) -> Option<Read> {
+        self.flow.still(read, self.now)
+    }
+
+    fn operand(&self, read: Read) -> Result<Operand> {
+        self.flow.operand(read).copied().ok_or_else(|| unsupported("a source is missing"))
+    }
+
+    fn source(&mut self, read: Read) -> Result<NodeId> {
+        self.source_as(read, Window::of(&self.operand(read)?)?)
+    }
+
+    /// Another window of the tensor behind a source.
+    fn source_as(&mut self, read: Read, window: Window) -> Result<NodeId> {
+        self.node(&self.operand(read)?, self.flow.origin(read).map(|origin| origin.root), window)
+    }
+
+    /// A source, with the axes after `axis` merged into it.
+    fn flat_source(&mut self, read: Read, axis: usize) -> Result<NodeId> {
+        self.flat_source_as(read, Window::of(&self.operand(read)?)?, axis)
+    }
+
+    fn flat_source_as(&mut self, read: Read, window: Window, axis: usize) -> Result<NodeId> {
+        if let Some(flat) = window.flattened(axis) {
+            return self.source_as(read, flat);
+        }
+        let strided = self.source_as(read, window)?;
+        let copy = self.graph.contiguous(strided)?;
+        let mut shape = window.shape[..axis].to_vec();
+        shape.extend([window.shape[axis..].iter().product(), 1, 1, 1]);
+        self.graph.reshape(copy, [shape[0], shape[1], shape[2], shape[3]])
+    }
+
+    /// The node that stands for a window of an operand's tensor, which is `root` or else is stored.
+    fn node(&mut self, operand: &Operand, root: Option<usize>, window: Window) -> Result<NodeId> {
         if operand.is_empty() {
             return Err(unsupported("a source has no elements"));
         }
         let dtype = dtype_of(operand)?;
-        let window = Window::of(operand, dtype)?;
-        let root = match self.results.get(&operand.root).filter(|_| operand.root_is_result) {
-            Some(&root) if self.graph.dtype(root)? == dtype => root,
-            Some(_) => return Err(unsupported("a view has another type than the tensor behind it")),
-            None => self.stored(operand.root, dtype, window.end())?,
+        let mut parts = root.and_then(|root| self.parts.get(&root)).into_iter().flatten();
+        let part = parts.find_map(|&(part, node)| Some((node, window.inside(part)?)));
+        let (whole, window) = match part.or_else(|| Some((self.results[root?]?, window))) {
+            Some(found) => found,
+            None if root.is_some_and(|root| self.parts.contains_key(&root)) => {
+                return Err(unsupported("it reads more of a result than the graph's views have"));
+            }
+            None => (self.stored(operand.root, dtype, window.end())?, window),
         };
-        let (root, window) = self.half_with(root, window)?;
-        if window == Window::dense(self.graph.shape(root)?.dims()) {
-            return Ok(root);
+        if root.is_some() && self.graph.dtype(whole)? != dtype {
+            return Err(unsupported("a view has another type than the tensor behind it"));
         }
-        if let Some(&view) = self.views.get(&(root, window)) {
+        if window == Window::dense(self.graph.shape(whole)?.dims()) {
+            return Ok(whole);
+        }
+        if let Some(&view) = self.views.get(&(whole, window)) {
             return Ok(view);
         }
-        let view = self.graph.view(root, window.shape, window.strides, window.offset)?;
-        self.views.insert((root, window), view);
+        let view = self.graph.view(whole, window.shape, window.strides, window.offset)?;
+        self.views.insert((whole, window), view);
         Ok(view)
-    }
-
-    /// Two contiguous nodes, end to end. If each reader wants only one of them, nothing is copied.
-    fn join(&mut self, halves: [NodeId; 2]) -> Result<NodeId> {
-        let mut flat = halves;
-        for half in &mut flat {
-            *half = self.graph.reshape(*half, [self.graph.shape(*half)?.elements()])?;
-        }
-        let whole = self.graph.concat(&flat, 0)?;
-        self.joined.insert(whole, halves);
-        Ok(whole)
-    }
-
-    /// The same elements in one half of a joined root, if they all lie there.
-    fn half_with(&self, root: NodeId, window: Window) -> Result<(NodeId, Window)> {
-        let Some(&[first, second]) = self.joined.get(&root) else { return Ok((root, window)) };
-        let middle = self.graph.shape(first)?.elements();
-        Ok(match window.offset.checked_sub(middle) {
-            Some(offset) => (second, Window { offset, ..window }),
-            None if window.end() <= middle => (first, window),
-            None => (root, window),
-        })
-    }
-
-    /// Comes before a write to the root at an address.
-    fn forget_halves(&mut self, address: usize) {
-        if let Some(root) = self.results.get(&address) {
-            self.joined.remove(root);
-        }
     }
 
     /// The matrix at an address, or else `len` elements of the bytes there.
@@ -258,18 +237,17 @@ impl Translator<'_> {
         Ok(node)
     }
 
-    fn constant(&mut self, name: &str, values: Vec<f32>) -> Result<NodeId> {
-        if let Some((node, _)) = self.constants.iter().find(|(_, known)| *known == values) {
-            return Ok(*node);
+    fn constant<T: Element>(&mut self, name: &str, values: &[T]) -> Result<NodeId> {
+        let bytes = bytemuck::cast_slice(values);
+        for (node, known) in &self.constants {
+            if known == bytes && self.graph.dtype(*node)? == T::DTYPE {
+                return Ok(*node);
+            }
         }
-        let node = self.graph.input(name, DType::F32, [values.len()])?;
-        self.constants.push((node, values));
+        let node = self.graph.input(name, T::DTYPE, [values.len()])?;
+        self.constants.push((node, bytes.to_vec()));
         Ok(node)
     }
-}
-
-fn dtype_of(operand: &Operand) -> Result<DType> {
-    operand.dtype.ok_or_else(|| unsupported("piebald lacks one of its types"))
 }
 
 fn unsupported(reason: impl Into<String>) -> Error {
