@@ -145,12 +145,8 @@ template <uint32_t COUNT> struct RowResult {
         const float sink = p.sinks ? weight_of(at<const float>(p.sinks)[row.head], greatest) : 0.0f;
         // An exact division is a call, around which the tensor-core kernels would spill registers.
         const float inverse = __fdividef(1.0f, __fadd_rn(total, sink));
-        // Without a mask, keys in reach lose all their weight only if widening a block to f16 has made each infinite.
-        float unseen = 0.0f;
-        if (total == 0.0f && !p.mask.rows.data && !reach_of(p, row.query).is_empty())
-            unseen = __int_as_float(0x7fc00000);
 #pragma unroll
-        for (uint32_t i = 0; i < COUNT; ++i) values[i] = total == 0.0f ? unseen : __fmul_rn(values[i], inverse);
+        for (uint32_t i = 0; i < COUNT; ++i) values[i] = total == 0.0f ? 0.0f : __fmul_rn(values[i], inverse);
         if (p.hadamard > 1) transform(p.hadamard);
 #pragma unroll
         for (uint32_t i = 0; i < COUNT; ++i) {

@@ -57,6 +57,14 @@ template <uint32_t FIELD, uint32_t FLIP, uint32_t ZERO> INLINE uint32_t widen_pa
     return pair;
 }
 
+// The scales, or NaN if the largest code, the f16 LARGEST, would make them infinite. An infinite key could pass for a hidden one.
+template <uint32_t LARGEST> INLINE uint32_t checked_scales(uint32_t scales) {
+    uint32_t checked;
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(checked) : "r"(scales), "r"(LARGEST * 0x10001));
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(checked) : "r"(0), "r"(scales));
+    return checked;
+}
+
 // How the rows of a tile of one type are copied: LANES adjacent threads take each, a piece at a time in turn.
 template <uint32_t TYPE, uint32_t LEN, uint32_t KEYS> struct Rowwise {
     static constexpr bool IS_F16 = TYPE == TYPE_F16;
@@ -117,7 +125,8 @@ template <uint32_t TYPE, uint32_t LEN, uint32_t KEYS> struct Rowwise {
             uint32_t raw[(BLOCK + 2) / 4], pairs[16];
 #pragma unroll
             for (uint32_t i = 0; i < (BLOCK + 2) / 4; ++i) raw[i] = words[i];
-            const uint32_t scales = pick_bytes(raw[0], 0, 0x1010 + shift);
+            constexpr uint32_t LARGEST = TYPE == TYPE_Q8_0 ? 0x57f0 : 0x4800; // 127 and 8
+            const uint32_t scales = checked_scales<LARGEST>(pick_bytes(raw[0], 0, 0x1010 + shift));
 #pragma unroll
             for (uint32_t i = 0; i < (BLOCK - 2) / 2; ++i) {
                 const uint32_t bytes = pick_bytes(raw[i / 2], raw[i / 2 + 1], (i % 2 ? 0x5544 : 0x3322) + shift);

@@ -105,3 +105,31 @@ fn prefill_takes_at_most_half_the_instructions_of_the_first_release() {
         assert!(2 * now <= before, "{pass:?} takes {now} warp instructions, against {before}");
     }
 }
+
+#[test]
+fn one_key_too_large_for_f16_is_not_taken_for_a_hidden_one() {
+    let attend = |cache: DType, peak: f32| -> Result<Vec<f32>> {
+        let (context, mut graph) = (Context::open("cuda:0")?, Graph::new());
+        let q = graph.input("q", DType::F32, [64])?;
+        let spec = TensorSpec::new("cache", cache, [64, 8]).with_role(Role::State);
+        let rows = graph.tensor(spec.with_buffer(BufferType::Device(context.devices()[0])))?;
+        let values = graph.narrow(rows, 1, 4..8)?;
+        let keys = graph.narrow(rows, 1, 0..4)?;
+        let out = graph.attention(q, keys, values, AttentionOptions::default())?;
+        graph.output(out)?;
+        let tensors = context.allocate(graph.tensors())?;
+        let stored: Vec<_> = (0..64 * 8).map(|at| if at == 70 { peak } else { 1.0 }).collect();
+        tensors.get("cache")?.write_values(&stored)?;
+        let mut executable = context.compile(&graph, &tensors, &CompileOptions::default())?;
+        executable.set_input(q, &[-1.0_f32; 64])?;
+        executable.run()?;
+        Ok(executable.output(out)?.to_vec())
+    };
+    let body = OnRig::new(|_| {
+        for cache in [DType::Q8_0, DType::Q4_0] {
+            assert!(attend(cache, 5e4).unwrap().iter().all(|value| (value - 1.0).abs() < 0.01), "{cache}");
+            assert!(attend(cache, 1e5).unwrap().iter().all(|value| value.is_nan()), "{cache}");
+        }
+    });
+    body.run(TWO_CARDS, "", &[]).passed();
+}
