@@ -49,6 +49,8 @@ pub struct Evaluation {
     surprise: Mean,
     base_surprise: Mean,
     kl: Mean,
+    /// Each token's.
+    divergences: Vec<f32>,
     agreement: Mean,
 }
 
@@ -73,6 +75,7 @@ impl Evaluation {
             self.surprise.add(surprise);
             self.base_surprise.add(base_surprise);
             self.kl.add(kl);
+            self.divergences.push(kl as f32);
             self.agreement.add(agreement);
         }
         Ok(())
@@ -96,6 +99,34 @@ impl Evaluation {
     /// The mean KL divergence from the base's distribution to the model's, in nats.
     pub fn kl(&self) -> Estimate {
         self.kl.estimate()
+    }
+
+    /// The KL divergence that `fraction` of the tokens stay within: 0.5 gives the median. It lies between two
+    /// tokens' where it must, and is NaN if there are none.
+    pub fn kl_quantile(&self, fraction: f64) -> f64 {
+        let sorted = self.sorted_divergences();
+        let Some(last) = sorted.len().checked_sub(1).filter(|_| !self.kl.mean.is_nan()) else {
+            return f64::NAN;
+        };
+        let place = fraction.clamp(0.0, 1.0) * last as f64;
+        let [below, above] = [place.floor(), place.ceil()].map(|at| f64::from(sorted[at as usize]));
+        below + place.fract() * (above - below)
+    }
+
+    /// The fewest tokens that make up more than half of the mean KL divergence. It is 0 if there is no divergence.
+    pub fn tokens_behind_half_the_kl(&self) -> usize {
+        let mut left = self.kl.mean * self.kl.count / 2.0;
+        let is_needed = |&divergence: &f32| {
+            left -= f64::from(divergence);
+            divergence > 0.0 && left + f64::from(divergence) >= 0.0
+        };
+        self.sorted_divergences().into_iter().rev().take_while(is_needed).count()
+    }
+
+    fn sorted_divergences(&self) -> Vec<f32> {
+        let mut sorted = self.divergences.clone();
+        sorted.sort_unstable_by(f32::total_cmp);
+        sorted
     }
 
     /// The fraction of positions at which both find the same token likeliest.

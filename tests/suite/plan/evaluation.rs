@@ -5,7 +5,7 @@ use std::fs;
 use piebald::model::Evaluation;
 
 use super::{importance::write_text, *};
-use crate::support::{command::piebald, tiny::Tiny};
+use crate::support::{command::piebald, logits::Logits, tiny::Tiny};
 
 #[test]
 fn the_figures_match_a_case_worked_by_hand() {
@@ -19,6 +19,8 @@ fn the_figures_match_a_case_worked_by_hand() {
     for (found, expected) in [
         (evaluation.kl().value, divergences[0].midpoint(divergences[1])),
         (evaluation.kl().error, (divergences[0] - divergences[1]).abs() / 2.0),
+        (evaluation.kl_quantile(0.5), divergences[0].midpoint(divergences[1])),
+        (evaluation.kl_quantile(0.99), 0.99 * divergences[0] + 0.01 * divergences[1]),
         (evaluation.perplexity().value, (0.75f64 * 0.8).powf(-0.5)),
         (evaluation.base_perplexity().value, 0.4f64.powf(-0.5)),
         (evaluation.top1_agreement().value, 0.5),
@@ -29,7 +31,44 @@ fn the_figures_match_a_case_worked_by_hand() {
     assert!(
         evaluation.add(&own, &base, &[1, 2]).is_err() && evaluation.add(&own, &base[1..], &[1, 0]).is_err()
     );
-    assert_eq!(evaluation.tokens(), 2);
+    assert_eq!((evaluation.tokens(), evaluation.tokens_behind_half_the_kl()), (2, 1));
+    assert!(Evaluation::default().kl_quantile(0.5).is_nan());
+}
+
+#[test]
+fn a_token_that_swamps_the_mean_is_pointed_out_and_can_be_skipped() {
+    let (folder, tiny) = (scratch(), Tiny { layers: 1, ..Tiny::new("llama") });
+    let (model, text) = (tiny.write(&folder), folder.path().join("text.txt"));
+    write_text(&text, 2, 240);
+    fs::write(&text, format!("7{}", fs::read_to_string(&text).unwrap())).unwrap();
+    let tokenizer = Model::open(&model, Access::Map).unwrap().tokenizer().unwrap();
+    let tokens = tokenizer.encode(&fs::read_to_string(&text).unwrap()).unwrap();
+    let eval =
+        |flags: &str| piebald("eval --json --quant q4_k").words(flags).model(&model).option("-f", &text);
+    let even = eval("").succeeds();
+    assert!(!even.stderr.contains("median"), "{}", even.stderr);
+
+    let rest = |line| Logits(piebald(line).model(&model).logits(&tokens[..tokens.len() - 1]).0.split_off(32));
+    let (expected, skipping) =
+        (rest("logits --quant q4_k").mean_kl(&rest("logits")), eval("--skip 32").succeeds().json());
+    let [mean, median, p99] = ["kl", "kl_median", "kl_p99"].map(|key| skipping[key].as_f64().unwrap());
+    assert!(
+        (mean / expected - 1.0).abs() < 1e-3 && 0.0 < median && median < p99,
+        "{skipping} against {expected}"
+    );
+    assert_eq!(skipping["tokens"], tokens.len() - 33);
+    eval("-c 8 --skip 7").refuses(&["--skip 7", "7 positions"]);
+
+    // Beside such embeddings the layer adds next to nothing, so only the first token shows its conversion.
+    let mut contents = tiny.build();
+    let table = contents.tensors.iter_mut().find(|tensor| tensor.name == "token_embd.weight").unwrap();
+    let others =
+        table.values.chunks_mut(tiny.width).enumerate().filter(|&(row, _)| row != tokens[0] as usize);
+    others.flat_map(|(_, values)| values).for_each(|value| *value *= 1000.0);
+    contents.write(model.clone());
+    let warning = eval("").succeeds().stderr;
+    assert!(warning.contains("comes from 1 of the") && warning.contains("--skip 32"), "{warning}");
+    assert!(!eval("--skip 1").succeeds().stderr.contains("median"));
 }
 
 #[test]
