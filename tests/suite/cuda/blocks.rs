@@ -445,7 +445,6 @@ fn graphs_that_only_resemble_a_delta_net_stay_unfused() {
             KeysFirst,
             ValuesFirst,
             RmsNormOfKeys,
-            L2NormOfKeys,
             SiluOfBeta,
             OneRate,
             RateByToken,
@@ -459,6 +458,9 @@ fn graphs_that_only_resemble_a_delta_net_stay_unfused() {
         for (net, tokens) in twisted.into_iter().chain(too_large) {
             assert_eq!(Run::new(&net, 0, &[tokens; 2]).checked_on(&card).count(DELTA_NET), 0, "{net:?}");
         }
+        // Older releases of llama.cpp build the real thing with this norm.
+        let plain_norm = DeltaNet { twist: Some(L2NormOfKeys), ..SMALL_NET };
+        assert_eq!(Run::new(&plain_norm, 0, &[2; 2]).checked_on(&card).count(DELTA_NET), 1);
     });
     body.run(TWO_CARDS, "", &[]).passed();
 }

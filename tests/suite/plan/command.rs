@@ -96,7 +96,7 @@ fn mistakes_are_named() {
             ("= 15.0", "= -1.0", "link_latency_us"),
             ("15712", "-5", "line"),
             ("\"8.6\"", "\"86\"", "compute_capability"),
-            ("\"8.6\"", "\"6.1\"", "7.5"),
+            ("capability = ", "capability = \"6.1\" # ", "7.5"),
             ("multiprocessors = 28", "multiprocesors = 28", "multiprocesors"),
             ("multiprocessors = 28", "multiprocessors = 28\nint8_tops = 0.0", "int8_tops"),
             ("link_gbs", "link", "link_gbs"),
