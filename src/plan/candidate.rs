@@ -14,6 +14,9 @@ use crate::{
     place,
 };
 
+/// A request is taken to read this many tokens for each that it writes: 512 and 256.
+const PROMPT_TOKENS: f64 = 2.0;
+
 /// The bytes that one model has on one device.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Holding {
@@ -52,6 +55,8 @@ pub(super) struct Candidate {
     pub stored: Vec<u64>,
     /// The mean squared error of the layers' matrices.
     pub error: f64,
+    /// Their mean bits.
+    pub bits: f64,
     /// Equal for choices that place every tensor alike.
     pub signature: u128,
     decode: OnceCell<Vec<Pass>>,
@@ -63,13 +68,14 @@ struct Totals {
     stored: Vec<u64>,
     values: f64,
     error: f64,
+    bits: f64,
     hasher: xxhash_rust::xxh3::Xxh3,
 }
 
 impl Candidate {
     pub fn new(problem: &Problem, choice: &Choice) -> Result<Self> {
         let stored = vec![0; problem.rig.profiles.len()];
-        let mut totals = Totals { stored, values: 0.0, error: 0.0, hasher: Default::default() };
+        let mut totals = Totals { stored, values: 0.0, error: 0.0, bits: 0.0, hasher: Default::default() };
         let mut models: Vec<Placed> = Vec::new();
         for member in &problem.members {
             let options = problem.place_options(member, choice);
@@ -89,6 +95,7 @@ impl Candidate {
             models,
             stored: totals.stored,
             error: totals.error / totals.values.max(1.0),
+            bits: totals.bits / totals.values.max(1.0),
             signature: totals.hasher.digest128(),
             decode: OnceCell::new(),
             prefill: OnceCell::new(),
@@ -107,6 +114,15 @@ impl Candidate {
     /// The predicted time of one token from each model.
     pub fn seconds(&self, problem: &Problem) -> Result<f64> {
         Ok(self.decode(problem)?.iter().map(|pass| pass.timing.seconds).sum())
+    }
+
+    /// The predicted time of the prompt that goes with such a token.
+    pub fn prompt_seconds(&self, problem: &Problem) -> Result<f64> {
+        let per_token = |(member, pass): (&Member, &Option<Pass>)| {
+            Some(pass.as_ref()?.timing.seconds / member.workload.prefill.as_ref()?.1 as f64)
+        };
+        Ok(PROMPT_TOKENS
+            * problem.members.iter().zip(self.prefill(problem)?).filter_map(per_token).sum::<f64>())
     }
 
     /// By model.
@@ -189,6 +205,7 @@ impl Totals {
                 if spec.role == Role::Matrix {
                     let values = part.shape.elements() as f64;
                     self.values += values;
+                    self.bits += 8.0 * bytes as f64;
                     self.error += values * quality::stored_error(sources[tensor].dtype, part.dtype);
                 }
             }

@@ -3,8 +3,6 @@
 //! It costs microseconds, so it serves to rank thousands of strategies, to rule most of them out, and to give
 //! the search a place to start in the others. It decides nothing by itself.
 
-use std::collections::HashMap;
-
 use super::problem::{Conversion, Problem};
 use super::space::{Offload, Space, Strategy, normalized};
 use super::{quality, roofline};
@@ -29,6 +27,8 @@ pub(super) struct Estimate {
     pub fits: bool,
     pub error: f64,
     pub seconds: f64,
+    /// The mean bits of the matrices.
+    pub bits: f64,
 }
 
 /// What limits an estimate.
@@ -77,7 +77,9 @@ struct Matrices {
 pub(super) struct Estimator<'a> {
     problem: &'a Problem<'a>,
     /// By device and conversion: the dense ones, and the experts.
-    matrices: HashMap<(usize, Conversion), [Matrices; 2]>,
+    matrices: Vec<Vec<(Conversion, [Matrices; 2])>>,
+    /// Those matrices' values.
+    values: f64,
     state: f64,
     embeddings: f64,
     heads: f64,
@@ -86,7 +88,7 @@ pub(super) struct Estimator<'a> {
 impl<'a> Estimator<'a> {
     pub fn new(problem: &'a Problem<'a>, conversions: &[Conversion]) -> Self {
         let mut estimator =
-            Self { problem, matrices: HashMap::new(), state: 0.0, embeddings: 0.0, heads: 0.0 };
+            Self { problem, matrices: Vec::new(), values: 0.0, state: 0.0, embeddings: 0.0, heads: 0.0 };
         for member in problem.members.iter().filter(|member| member.workload.settled.is_none()) {
             let specs = member.workload.decode.tensors().iter().zip(&member.originals);
             for (spec, _) in specs.filter(|(_, original)| original.is_none()) {
@@ -94,22 +96,22 @@ impl<'a> Estimator<'a> {
                     Role::State => estimator.state += stored(spec, None).1,
                     Role::Embedding | Role::CoarseOutput => estimator.embeddings += stored(spec, None).1,
                     Role::Output => estimator.heads += stored(spec, problem.options.output_type).1,
-                    Role::Matrix | Role::Weight => {}
+                    Role::Matrix => estimator.values += spec.shape.elements() as f64,
+                    Role::Weight => {}
                 }
             }
         }
-        for device in 0..problem.rig.listed {
-            estimator.matrices.extend(
-                conversions
-                    .iter()
-                    .map(|&conversion| ((device, conversion), matrices(problem, device, conversion))),
-            );
-        }
+        let on = |device| conversions.iter().map(|&it| (it, matrices(problem, device, it))).collect();
+        estimator.matrices = (0..problem.rig.listed).map(on).collect();
         estimator
     }
 
     fn on(&self, strategy: &Strategy, at: usize, resident: Resident) -> Matrices {
-        resident.part(self.matrices[&(strategy.layout.devices[at], strategy.conversions[at])])
+        resident.part(self.converted(strategy.layout.devices[at], strategy.conversions[at]))
+    }
+
+    fn converted(&self, device: usize, conversion: Conversion) -> [Matrices; 2] {
+        self.matrices[device].iter().find(|it| it.0 == conversion).map(|it| it.1).unwrap_or_default()
     }
 
     /// The strategy's best shares for `aim`, with as little in main memory as will do.
@@ -134,15 +136,22 @@ impl<'a> Estimator<'a> {
         });
 
         let resident = Resident::of(space, strategy, offloaded);
+        let error = self.error(space, strategy, &shares, offloaded);
+        let seconds = time(&shares);
+        let held = shares.iter().enumerate().map(|(at, share)| share * self.on(strategy, at, resident).held);
+        let bits = 8.0 * (held.sum::<f64>() + self.on_host(resident).held) / self.values.max(1.0);
+        Estimate { shares, offloaded, fits, error, seconds, bits }
+    }
+
+    pub fn error(&self, space: &Space, strategy: &Strategy, shares: &[f64], offloaded: usize) -> f64 {
+        let resident = Resident::of(space, strategy, offloaded);
         let errors =
             shares.iter().enumerate().map(|(at, share)| share * self.on(strategy, at, resident).error);
-        let error = errors.sum::<f64>() + self.on_host(resident).error;
-        let seconds = time(&shares);
-        Estimate { shares, offloaded, fits, error, seconds }
+        errors.sum::<f64>() + self.on_host(resident).error
     }
 
     fn on_host(&self, Resident { layers, experts }: Resident) -> Matrices {
-        Resident { layers: 1.0 - layers, experts: 1.0 - experts }.part(self.matrices[&(0, Conversion::Keep)])
+        Resident { layers: 1.0 - layers, experts: 1.0 - experts }.part(self.converted(0, Conversion::Keep))
     }
 
     /// The time that reading takes, if the devices take turns or work together as they do in `mode`.
@@ -201,14 +210,15 @@ impl<'a> Estimator<'a> {
             (Aim::Speed, SplitMode::Layer) => -rates[at],
             _ => 0.0,
         };
+        let ranks: Vec<_> = (0..caps.len()).map(rank).collect();
         // The first to reach its cap goes first, so that the others can take up what it leaves.
         let mut order: Vec<_> = (0..caps.len()).collect();
         order.sort_by(|&a, &b| {
-            rank(a).total_cmp(&rank(b)).then((caps[a] / rates[a]).total_cmp(&(caps[b] / rates[b])))
+            ranks[a].total_cmp(&ranks[b]).then((caps[a] / rates[a]).total_cmp(&(caps[b] / rates[b])))
         });
         let (mut shares, mut left) = (vec![0.0; caps.len()], 1.0);
         for (position, &at) in order.iter().enumerate() {
-            let equals = order[position..].iter().filter(|&&other| rank(other) == rank(at));
+            let equals = order[position..].iter().filter(|&&other| ranks[other] == ranks[at]);
             shares[at] = caps[at].min(left * rates[at] / equals.map(|&other| rates[other]).sum::<f64>());
             left -= shares[at];
         }

@@ -39,13 +39,13 @@ pub use roofline::roofline_tps;
 
 use crate::{CompileOptions, Graph, Result, SplitMode, TensorSpec, sched};
 use problem::Problem;
-use search::Search;
+use search::{Outcome, Search};
 
 /// Plans models that will be resident on `rig` together.
 ///
 /// It keeps their types if they fit, with experts in main memory if need be, and otherwise gives up the least quality
-/// that does. Among equals it takes the fastest, which may be one card. Layers go to the CPU only if no allowed type
-/// fits.
+/// that does, unless a little less quality is much faster. Among equals it takes the fastest for a whole request, which
+/// may be one card. Layers go to the CPU only if no allowed type fits the cards that are faster than it.
 ///
 /// # Errors
 /// [`Error::DoesNotFit`](crate::Error::DoesNotFit), with each device's shortfall, if nothing fits. A missed
@@ -53,10 +53,13 @@ use search::Search;
 pub fn plan(workloads: &[Workload], rig: &Rig, options: &PlanOptions) -> Result<Plan> {
     let problem = Problem::new(workloads, rig, options)?;
     let mut search = Search::new(&problem);
-    let Some(found) = search.solve()? else {
+    let Some(Outcome { found, finer, faster }) = search.solve()? else {
         return Err(report::shortfall(&problem, &search.closest()?.candidate)?);
     };
     let mut plan = Plan::new(&problem, &found)?;
+    for other in finer.iter().chain(&faster) {
+        plan.point_out(&Plan::new(&problem, other)?);
+    }
     if let Some(baseline) = search.prefill_baseline(&found)? {
         plan.compare_prefill(&Plan::new(&problem, &baseline)?);
     }

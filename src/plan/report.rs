@@ -261,6 +261,27 @@ impl Plan {
         })
     }
 
+    /// Says what a plan that was passed over would gain and lose, and how to get it.
+    pub(super) fn point_out(&mut self, other: &Self) {
+        let used: Vec<_> =
+            other.devices.iter().filter(|it| it.share > 0.0 && it.id != "cpu").map(|it| &*it.id).collect();
+        let types: Vec<_> = other.models.iter().flat_map(ModelPlan::types).map(DType::name).collect();
+        let mode = if used.len() > 1 { format!(" --split-mode {}", other.mode) } else { String::new() };
+        let (own, theirs) = (self.prediction, other.prediction);
+        self.warnings.push(format!(
+            "a {} plan was passed over: --devices {}{mode} gives {}, with {:.2} times the weight error, and a predicted \
+             {:.1} tokens/s and {:.0} in prefill, against {:.1} and {:.0}",
+            if other.weight_error < self.weight_error { "finer but slower" } else { "faster but coarser" },
+            used.join(","),
+            types.join(" and "),
+            other.weight_error / self.weight_error.max(f64::MIN_POSITIVE),
+            theirs.decode_tps,
+            theirs.prefill_tps,
+            own.decode_tps,
+            own.prefill_tps,
+        ));
+    }
+
     pub(super) fn compare_prefill(&mut self, baseline: &Self) {
         let (own, theirs) = (self.prediction.prefill_tps, baseline.prediction.prefill_tps);
         if own >= PREFILL_TOLERANCE * theirs {
@@ -289,8 +310,11 @@ fn conversion_warning(problem: &Problem, workload: &Workload, model: &ModelPlan)
     let name = &workload.name;
     if model.options.host_layers > problem.pinned_host_layers() {
         let what = if problem.options.pins_types() { "the types asked for" } else { "any allowed type" };
+        let is_idle = |device: &DeviceId| model.options.shares.get(device.0) == Some(&0.0);
+        let spares_a_card = problem.options.usable(problem.rig.listed).iter().any(is_idle);
+        let cards = if spares_a_card { " the cards that are worth using" } else { "" };
         return Some(format!(
-            "{name} doesn't fit in {what}, so some of its layers go to the CPU, which is slow"
+            "{name} doesn't fit{cards} in {what}, so some of its layers go to the CPU, which is slow"
         ));
     }
     let chosen = model.options.slice_types.iter().flatten().filter(|_| model.reason == TypeReason::Fitted);
@@ -385,8 +409,11 @@ pub(super) fn shortfall(problem: &Problem, closest: &Candidate) -> Result<Error>
     } else {
         "even with layers on the CPU"
     };
+    let is_on_cards = (0..problem.rig.listed).any(|device| !problem.rig.is_host(device));
+    let remedy =
+        if is_on_cards { ". Try a shorter context, or the CPU alone with --devices cpu" } else { "" };
     Ok(Error::DoesNotFit {
-        reason: format!("{subject} {effort}: {}", lines.collect::<Vec<_>>().join("; ")),
+        reason: format!("{subject} {effort}: {}{remedy}", lines.collect::<Vec<_>>().join("; ")),
         shortfalls: shortfalls.into_iter().map(|(id, over, _)| (id, over)).collect(),
     })
 }

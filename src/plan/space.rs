@@ -6,7 +6,7 @@ use crate::SplitMode;
 /// The shares of `row` and `tensor` mode are whole numbers that add up to this.
 const GRID: usize = 200;
 /// With up to this many devices, every subset and every combination of types is a strategy.
-const FEW_DEVICES: usize = 3;
+pub(super) const FEW_DEVICES: usize = 3;
 
 /// A mode, and the devices that have a share.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -33,6 +33,12 @@ pub(super) struct Strategy {
     /// One for each of the layout's devices.
     pub conversions: Vec<Conversion>,
     pub offload: Offload,
+}
+
+impl Strategy {
+    pub fn keeps_types(&self) -> bool {
+        self.conversions.iter().all(|&conversion| conversion == Conversion::Keep)
+    }
 }
 
 /// What a strategy leaves open.

@@ -1,10 +1,15 @@
-//! Finds the best candidate: first the least error that fits, then the fastest with about that error.
+//! Finds the best candidate: first the least error that fits, then the fastest with about that error. `rivals`
+//! then sees whether a coarser one is so much faster as to be the better choice.
 //!
 //! Strategies are taken in the order of their estimates, and dropped once an estimate can't beat the best so far.
 //! Within one, the search moves shares between devices for as long as that helps. A candidate is placed
 //! before it is scheduled, and scheduled only if its placement leaves it a chance.
 
+mod effort;
+mod extrapolate;
 mod repair;
+mod rivals;
+mod starts;
 
 use std::cmp::Ordering;
 use std::collections::HashMap;
@@ -16,31 +21,8 @@ use super::problem::{Conversion, PAGE, Problem};
 use super::quality;
 use super::space::{Layout, Offload, Point, Space, Strategy};
 use crate::{Error, Result, SplitMode};
-
-/// Graphs of up to this many nodes in all are so cheap to schedule that the search can be thorough.
-const SMALL_GRAPH: usize = 256;
-
-/// How far the search trusts its estimates.
-struct Effort {
-    /// How much better than its estimate a strategy may turn out.
-    slack: f64,
-    /// How much is taken as certain of the least scratch, and of the least time beyond its roofline, that a layout
-    /// has been seen to need.
-    trust: f64,
-    /// Whether moves of every length are tried, or only a few short ones.
-    all_moves: bool,
-    /// The work after which no further strategy is searched beyond its start, counted in placements.
-    phase_work: usize,
-    /// The work that the search of one strategy may take.
-    work: usize,
-}
-
-const THOROUGH: Effort =
-    Effort { slack: 0.3, trust: 0.0, all_moves: true, phase_work: 2000, work: usize::MAX };
-const QUICK: Effort = Effort { slack: 0.01, trust: 0.9, all_moves: false, phase_work: 240, work: 160 };
-
-/// A schedule takes about as long as this many placements.
-const SCHEDULE_WORK: usize = 8;
+use effort::{Effort, SCHEDULE_WORK};
+pub(super) use rivals::Outcome;
 
 /// A strategy that overflows by less than this in its estimate is still placed, to be sure.
 const FIT_SLACK: f64 = 0.05;
@@ -51,7 +33,19 @@ const EPSILON: f64 = 1e-9;
 struct Goal {
     aim: Aim,
     most_error: f64,
+    /// For a token alone.
     most_seconds: f64,
+    /// Whether speed is that of a whole request, and not of decoding alone.
+    counts_prompt: bool,
+}
+
+impl Goal {
+    const ANY_FIT: Self = Self {
+        aim: Aim::Balance,
+        most_error: f64::INFINITY,
+        most_seconds: f64::INFINITY,
+        counts_prompt: false,
+    };
 }
 
 /// Lower is better, and earlier entries come first: the overflow that is known without a schedule, the overflow of
@@ -92,6 +86,8 @@ pub(super) struct Found {
 struct Seen {
     /// The time beyond its roofline.
     overhead: f64,
+    /// The time of a token's part of the prompt.
+    prompt: Option<f64>,
     /// By device, or empty.
     scratch: Vec<u64>,
 }
@@ -101,15 +97,17 @@ pub(super) struct Search<'a> {
     space: Space<'a>,
     estimator: Estimator<'a>,
     effort: Effort,
+    /// Whether a layout is scheduled only once. See `extrapolate`.
+    extrapolates: bool,
     candidates: HashMap<(Strategy, Point), Rc<Candidate>>,
     by_signature: HashMap<u128, Rc<Candidate>>,
     /// Where each strategy's latest search ended.
     ends: HashMap<Strategy, Point>,
     seen: HashMap<Layout, Seen>,
-    /// The work done on the current strategy.
+    /// The least time that a token's part of the prompt has taken.
+    prompts: HashMap<Strategy, f64>,
+    /// The work done on the current strategy, or on the current round of starts.
     work: usize,
-    /// The most scratch that a device needed in the latest candidate to be scheduled.
-    scratch: f64,
 }
 
 impl<'a> Search<'a> {
@@ -117,37 +115,47 @@ impl<'a> Search<'a> {
         let space = Space::new(problem);
         let conversions: Vec<_> =
             space.allowed_conversions().into_iter().chain([Conversion::Widen]).collect();
-        let nodes: usize = problem.members.iter().map(|member| member.workload.decode.nodes.len()).sum();
         Self {
             problem,
             estimator: Estimator::new(problem, &conversions),
-            effort: if nodes <= SMALL_GRAPH && problem.rig.listed <= 2 { THOROUGH } else { QUICK },
+            effort: Effort::of(problem),
+            extrapolates: effort::is_large(problem) && problem.options.target_tps.is_none(),
             space,
             candidates: HashMap::new(),
             by_signature: HashMap::new(),
             ends: HashMap::new(),
             seen: HashMap::new(),
+            prompts: HashMap::new(),
             work: 0,
-            scratch: 0.0,
         }
     }
 
     /// The best plan, or the fastest if none reaches the target. `None` if nothing fits.
-    pub fn solve(&mut self) -> Result<Option<Found>> {
+    pub fn solve(&mut self) -> Result<Option<Outcome>> {
         let layouts = self.space.layouts();
-        match self.solve_among(&layouts, self.first_offload())? {
-            None if self.may_offload() => self.solve_among(&layouts, Offload::Layers),
-            found => Ok(found),
+        let mut outcome = match self.solve_among(&layouts, self.first_offload())? {
+            Some(finest) => {
+                let Outcome { found, finer, faster } = self.weigh(finest, &layouts)?;
+                Some(Outcome { found: self.without_slow_cards(found, &layouts)?, finer, faster })
+            }
+            None if self.may_offload() => self.solve_among(&layouts, Offload::Layers)?.map(Outcome::from),
+            None => None,
+        };
+        let found = outcome.as_ref().map(|it| self.confirmed(it.found.clone())).transpose()?.flatten();
+        if let (Some(outcome), Some(found)) = (&mut outcome, found) {
+            outcome.found = found;
+        } else if std::mem::take(&mut self.extrapolates) {
+            return self.solve();
         }
+        Ok(outcome)
     }
 
     /// The best plan in one mode with no layer on the CPU, if the pins allow that mode.
     pub fn solve_in(&mut self, mode: SplitMode) -> Result<Option<Found>> {
         let mut layouts = self.space.layouts();
         layouts.retain(|layout| layout.mode == mode);
-        // The answer is only shown beside the plan, so a short search of one strategy will do.
-        self.effort = Effort { phase_work: 1, work: QUICK.work / 4, ..QUICK };
-        self.solve_among(&layouts, self.first_offload())
+        self.effort = Effort::of(self.problem).brief();
+        self.solve_among(&layouts, self.first_offload())?.map_or(Ok(None), |found| self.confirmed(found))
     }
 
     /// A token reads few of the experts, so they go to main memory before any type is narrowed.
@@ -165,6 +173,7 @@ impl<'a> Search<'a> {
             aim: if self.space.must_split() { Aim::Balance } else { Aim::Speed },
             most_error: f64::INFINITY,
             most_seconds: self.problem.options.target_tps.map_or(f64::INFINITY, f64::recip),
+            counts_prompt: true,
         }
     }
 
@@ -185,15 +194,14 @@ impl<'a> Search<'a> {
         }
         let mut strategies = self.space.strategies(layouts, &self.space.allowed_conversions(), offload);
         let all = strategies.clone();
-        strategies
-            .retain(|strategy| strategy.conversions.iter().any(|&conversion| conversion != Conversion::Keep));
+        strategies.retain(|strategy| !strategy.keeps_types());
         match self.best(&strategies, Goal { aim: Aim::Quality, ..goal }, None)? {
             Some(finest) => {
                 let goal = Goal { most_error: quality::tolerated(finest.candidate.error), ..goal };
                 self.best(&strategies, goal, Some(finest))
             }
             None if goal.most_seconds.is_finite() => {
-                self.best(&all, Goal { most_seconds: f64::INFINITY, ..goal }, None)
+                self.best(&all, Goal { most_seconds: f64::INFINITY, counts_prompt: false, ..goal }, None)
             }
             None => Ok(None),
         }
@@ -206,18 +214,7 @@ impl<'a> Search<'a> {
         goal: Goal,
         mut best: Option<Found>,
     ) -> Result<Option<Found>> {
-        let bounded = strategies.iter().filter_map(|strategy| Some((self.bound(strategy, goal)?, strategy)));
-        let mut ranked: Vec<_> = bounded.collect();
-        ranked.sort_by(|a, b| a.0.total_cmp(&b.0));
-
-        // Every start comes first. It is cheap, and shows what its layout costs beyond the roofline.
-        let mut starts = Vec::new();
-        for (_, strategy) in ranked {
-            if self.has_a_chance(strategy, goal, best.as_ref())? {
-                starts.push(self.start(strategy, goal)?);
-                self.challenge(&mut best, &starts[starts.len() - 1], goal)?;
-            }
-        }
+        let mut starts = self.starts(strategies, goal, &mut best)?;
         match &best {
             Some(best) => starts.sort_by_key(|start| start.strategy != best.strategy),
             None => starts.sort_by(|a, b| a.score.0.partial_cmp(&b.score.0).unwrap_or(Ordering::Equal)),
@@ -257,10 +254,27 @@ impl<'a> Search<'a> {
     /// What decides between strategies.
     fn merit(&self, found: &Found, goal: Goal) -> Result<f64> {
         if goal.aim == Aim::Quality {
-            Ok(found.candidate.error)
-        } else {
-            found.candidate.seconds(self.problem)
+            return Ok(found.candidate.error);
         }
+        let figures = self.figures(found)?;
+        Ok(figures.seconds + if goal.counts_prompt { figures.prompt } else { 0.0 })
+    }
+
+    /// The time that a token's part of the prompt is sure to take. Other types may read a prompt four times as fast.
+    fn least_prompt(&self, strategy: &Strategy, goal: Goal) -> f64 {
+        let by_layout = || Some(self.seen.get(&strategy.layout)?.prompt? / 4.0);
+        let least = self.prompts.get(strategy).copied().or_else(by_layout);
+        self.effort.trust * least.filter(|_| goal.counts_prompt).unwrap_or(0.0)
+    }
+
+    /// The scratch that a layout's devices are likely to need, going by the layout that is most like it. 0 if none is known.
+    fn likely_scratch(&self, layout: &Layout) -> f64 {
+        let known = self.seen.iter().filter_map(|(other, seen)| {
+            let most = *seen.scratch.get(..self.problem.rig.listed)?.iter().max()?;
+            let distance = other.devices.len().abs_diff(layout.devices.len());
+            Some((other != layout, other.mode != layout.mode, distance, most))
+        });
+        known.min().map_or(0.0, |nearest| nearest.3 as f64)
     }
 
     fn overhead(&self, layout: &Layout) -> f64 {
@@ -280,20 +294,11 @@ impl<'a> Search<'a> {
         let least_error = estimate(Aim::Quality, 1.0 + slack).error * (1.0 - slack);
         let least_seconds = estimate(Aim::Speed, 1.0 + slack).seconds * (1.0 - slack) + overhead;
         let is_possible = least_error <= goal.most_error && least_seconds <= goal.most_seconds;
-        is_possible.then_some(if goal.aim == Aim::Quality { least_error } else { least_seconds })
-    }
-
-    fn start(&mut self, strategy: &Strategy, goal: Goal) -> Result<Found> {
-        let is_limited = goal.most_error.is_finite();
-        let point = self.ends.get(strategy).filter(|_| is_limited).cloned().unwrap_or_else(|| {
-            let seconds = goal.most_seconds - self.overhead(&strategy.layout);
-            let limits = Limits { stretch: 1.0, scratch: self.scratch, seconds };
-            let aim = if is_limited { Aim::Quality } else { goal.aim };
-            let estimate = self.estimator.estimate(&self.space, strategy, aim, limits);
-            self.space.nearest(strategy, &estimate.shares, estimate.offloaded)
-        });
-        // The estimate doesn't know that caches go by whole heads, so its shares may overflow by a long way.
-        self.repaired(strategy, point, goal)
+        is_possible.then_some(if goal.aim == Aim::Quality {
+            least_error
+        } else {
+            least_seconds + self.least_prompt(strategy, goal)
+        })
     }
 
     fn assess(&mut self, strategy: &Strategy, point: Point, goal: Goal) -> Result<Found> {
@@ -322,9 +327,9 @@ impl<'a> Search<'a> {
 
     /// Replaces `best` with its best neighbour at any of `steps`, if that is better.
     fn improve(&mut self, best: &mut Found, steps: &[usize], goal: Goal) -> Result<bool> {
-        let (strategy, origin) = (best.strategy.clone(), best.point.clone());
+        let (strategy, origin) = (best.strategy.clone(), best.clone());
         for &step in steps {
-            for point in self.space.neighbours(&strategy, &origin, step) {
+            for point in self.moves(&origin, step, goal)? {
                 if self.work >= self.effort.work {
                     return Ok(false);
                 }
@@ -340,7 +345,7 @@ impl<'a> Search<'a> {
                 }
             }
         }
-        Ok(best.point != origin)
+        Ok(best.point != origin.point)
     }
 
     /// The time of the device that reads for longest, and of the CPU's layers.
@@ -376,10 +381,10 @@ impl<'a> Search<'a> {
             |needs: &[u64]| problem.overflows(needs).into_iter().map(|bytes| bytes as f64).sum::<f64>();
         let imbalance = self.imbalance(strategy, point);
         let least_overflow = overflow(&self.least_needs(&strategy.layout, candidate));
-        let with = |seconds: f64, whole_overflow: f64| {
+        let with = |seconds: f64, prompt: f64, whole_overflow: f64| {
             let aim = match goal.aim {
                 Aim::Quality => candidate.error,
-                Aim::Speed => seconds,
+                Aim::Speed => seconds + if goal.counts_prompt { prompt } else { 0.0 },
                 Aim::Balance => imbalance,
             };
             let [error, time] =
@@ -387,24 +392,34 @@ impl<'a> Search<'a> {
             Score([least_overflow, whole_overflow, error, time, aim])
         };
         let roofline = candidate.roofline_seconds();
-        let hopeful = with(roofline + self.overhead(&strategy.layout), 0.0);
+        let least_prompt = self.least_prompt(strategy, goal);
+        let hopeful = with(roofline + self.overhead(&strategy.layout), least_prompt, 0.0);
         if hopeful.0[0] > 0.0 || !hopeful.beats(rival) {
             return Ok(hopeful);
         }
+        if let Some(figures) = self.extrapolated(&strategy.layout, candidate) {
+            return Ok(with(figures.seconds, figures.prompt, overflow(&figures.needs)));
+        }
         let scheduled = candidate.schedules();
         let seconds = candidate.seconds(problem)?;
-        let seen = self
-            .seen
-            .entry(strategy.layout.clone())
-            .or_insert(Seen { overhead: f64::INFINITY, scratch: Vec::new() });
+        let seen = self.seen.entry(strategy.layout.clone()).or_insert(Seen {
+            overhead: f64::INFINITY,
+            prompt: None,
+            scratch: Vec::new(),
+        });
         seen.overhead = seen.overhead.min((seconds - roofline).max(0.0));
-        let mut score = with(seconds, 0.0);
+        let mut score = with(seconds, least_prompt, 0.0);
         if score.beats(rival) {
             let scratch = candidate.scratch(problem)?;
-            self.scratch = scratch[..problem.rig.listed].iter().copied().max().unwrap_or(0) as f64;
             seen.scratch.resize(scratch.len(), u64::MAX);
             seen.scratch.iter_mut().zip(scratch).for_each(|(least, bytes)| *least = bytes.min(*least));
-            score = with(seconds, overflow(&candidate.needs(problem)?));
+            let prompt = candidate.prompt_seconds(problem)?;
+            seen.prompt = Some(prompt.min(seen.prompt.unwrap_or(prompt)));
+            self.prompts
+                .entry(strategy.clone())
+                .and_modify(|least| *least = prompt.min(*least))
+                .or_insert(prompt);
+            score = with(seconds, prompt, overflow(&candidate.needs(problem)?));
         }
         self.work += SCHEDULE_WORK * (candidate.schedules() - scheduled);
         Ok(score)
@@ -439,7 +454,7 @@ impl<'a> Search<'a> {
         let most = layouts.iter().map(|layout| layout.devices.len()).max();
         layouts.retain(|layout| Some(layout.devices.len()) == most);
         let allowed = self.space.allowed_conversions();
-        let goal = Goal { aim: Aim::Balance, most_error: f64::INFINITY, most_seconds: f64::INFINITY };
+        let goal = Goal::ANY_FIT;
         let mut closest: Option<Found> = None;
         let offload = if self.may_offload() { Offload::Layers } else { Offload::Nothing };
         for strategy in self.space.strategies(&layouts, &allowed[allowed.len() - 1..], offload) {
@@ -467,7 +482,7 @@ impl<'a> Search<'a> {
             .map(|at| (SplitMode::None, vec![layout.devices[at]], vec![conversions[at]], vec![1.0]));
         let shares = self.space.shares(layout, &split.point);
         let by_layer = (SplitMode::Layer, layout.devices.clone(), conversions.clone(), shares);
-        let goal = Goal { aim: Aim::Balance, most_error: f64::INFINITY, most_seconds: f64::INFINITY };
+        let goal = Goal::ANY_FIT;
         for (mode, devices, conversions, shares) in
             alone.chain([by_layer]).filter(|other| other.0 != layout.mode)
         {
@@ -478,7 +493,7 @@ impl<'a> Search<'a> {
             };
             let found = self.assess(&strategy, self.space.nearest(&strategy, &shares, 0), goal)?;
             if found.score.is_acceptable() {
-                return Ok(Some(found));
+                return self.confirmed(found);
             }
         }
         Ok(None)

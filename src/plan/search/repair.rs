@@ -1,11 +1,16 @@
-//! Brings a point that overflows a device back within its room, in a few long moves.
+//! Moves shares with an eye on each device's room: out of a device that overflows, or to where they are likely to fit.
 
-use super::{Found, Goal, Search};
-use crate::Result;
-use crate::plan::space::{Offload, Point, Strategy};
+use std::cmp::Ordering;
+
+use super::{Found, Goal, Score, Search};
+use crate::plan::estimate::Aim;
+use crate::plan::space::{FEW_DEVICES, Offload, Point, Strategy};
+use crate::{Result, SplitMode};
 
 /// How often a point that overflows is corrected, before the search proper takes over.
 const REPAIRS: usize = 6;
+/// How many moves of one length are tried among many devices.
+const MOVES: usize = 3;
 
 impl Search<'_> {
     /// A point, with its shares moved for as long as that lessens its overflow. Where no share can, another layer's
@@ -40,30 +45,72 @@ impl Search<'_> {
         Ok(is_better)
     }
 
-    /// The point at which the fullest device has handed its overflow to the emptiest, if there is such a move.
-    fn relieved(&self, found: &Found) -> Result<Option<Point>> {
+    /// The neighbours to try. Many devices have too many, so they get the best of those that look as if they fit.
+    pub(super) fn moves(&self, from: &Found, step: usize, goal: Goal) -> Result<Vec<Point>> {
+        let Found { strategy, point: origin, .. } = from;
+        let points = self.space.neighbours(strategy, origin, step);
+        if origin.units.len() <= FEW_DEVICES {
+            return Ok(points);
+        }
+        let [spare, unit_bytes] = self.room_left(from)?;
+        let outlook = |point: &Point| {
+            let added = |at: usize| (point.units[at] as f64 - origin.units[at] as f64) * unit_bytes[at];
+            let overflow = (0..spare.len()).map(|at| (added(at) - spare[at]).max(0.0)).sum::<f64>();
+            let shares = self.space.shares(&strategy.layout, point);
+            let error = self.estimator.error(&self.space, strategy, &shares, point.offloaded);
+            let mode = if goal.aim == Aim::Balance { SplitMode::Tensor } else { strategy.layout.mode };
+            let seconds = self.estimator.seconds(&self.space, strategy, &shares, point.offloaded, mode);
+            let aim = if goal.aim == Aim::Quality { error } else { seconds };
+            Score([
+                0.0,
+                overflow,
+                (error - goal.most_error).max(0.0),
+                (seconds - goal.most_seconds).max(0.0),
+                aim,
+            ])
+        };
+        let own = outlook(origin);
+        let rated = points.into_iter().map(|point| (outlook(&point), point));
+        let (mut moved, offloading): (Vec<_>, Vec<_>) =
+            rated.partition(|it| it.1.offloaded == origin.offloaded);
+        moved.retain(|it| it.0.beats(own));
+        moved.sort_by(|a, b| a.0.0.partial_cmp(&b.0.0).unwrap_or(Ordering::Equal));
+        Ok(moved.into_iter().take(MOVES).chain(offloading).map(|it| it.1).collect())
+    }
+
+    /// For each of a layout's devices: the bytes that it has to spare, and those that one of its units takes.
+    fn room_left(&self, found: &Found) -> Result<[Vec<f64>; 2]> {
         let (layout, candidate) = (&found.strategy.layout, &found.candidate);
-        let needs = match found.score.0 {
-            _ if self.space.pinned_shares(layout).is_some() => return Ok(None),
-            [known, ..] if known > 0.0 => self.least_needs(layout, candidate),
-            [_, whole, ..] if whole > 0.0 => candidate.needs(self.problem)?,
-            _ => return Ok(None),
-        };
-        let need = |at: usize| needs[layout.devices[at]] as f64;
-        let spare = |at: usize| {
-            self.problem.rooms[layout.devices[at]].map_or(f64::INFINITY, |room| room as f64) - need(at)
-        };
-        let mut order: Vec<_> = (0..layout.devices.len()).collect();
-        order.sort_by(|&a, &b| spare(a).total_cmp(&spare(b)));
-        let (fullest, emptiest) = (order[0], order[order.len() - 1]);
-        if spare(fullest) >= 0.0 || spare(emptiest) <= 0.0 {
+        let needs = (candidate.schedules() == 2).then(|| candidate.needs(self.problem)).transpose()?;
+        let needs = needs.or_else(|| Some(self.extrapolated(layout, candidate)?.needs));
+        let (least, scratch) = (self.least_needs(layout, candidate), self.likely_scratch(layout));
+        let own = layout.devices.iter().zip(&found.point.units).map(|(&device, &units)| {
+            let likely =
+                (least[device] as f64).max(candidate.stored[device] as f64 + self.effort.trust * scratch);
+            let need = needs.as_ref().map_or(likely, |needs| needs[device] as f64);
+            (self.problem.rooms[device].map_or(f64::INFINITY, |room| room as f64) - need, need / units as f64)
+        });
+        Ok(own.unzip().into())
+    }
+
+    /// The point at which the devices have handed their overflows to the emptiest, if there is such a move.
+    fn relieved(&self, found: &Found) -> Result<Option<Point>> {
+        if !found.score.overflows() || self.space.pinned_shares(&found.strategy.layout).is_some() {
             return Ok(None);
         }
-        let mut point = found.point.clone();
-        let units = point.units[fullest];
-        let moved = ((-spare(fullest) / need(fullest) * units as f64).ceil() as usize).min(units - 1);
-        point.units[fullest] -= moved;
-        point.units[emptiest] += moved;
-        Ok(Some(point))
+        let (mut point, [mut spare, unit_bytes]) = (found.point.clone(), self.room_left(found)?);
+        let (givers, takers): (Vec<_>, Vec<_>) = (0..spare.len()).partition(|&at| spare[at] < 0.0);
+        for giver in givers {
+            while spare[giver] < 0.0 && point.units[giver] > 1 {
+                let left = |at: usize| spare[at] - unit_bytes[at];
+                let Some(&taker) = takers.iter().max_by(|&&a, &&b| left(a).total_cmp(&left(b))) else {
+                    return Ok(None);
+                };
+                (spare[giver], spare[taker]) = (spare[giver] + unit_bytes[giver], left(taker));
+                point.units[giver] -= 1;
+                point.units[taker] += 1;
+            }
+        }
+        Ok((point != found.point).then_some(point))
     }
 }

@@ -184,6 +184,7 @@ fn a_model_that_cannot_fit_is_refused_with_each_shortfall() {
     let Err(Error::DoesNotFit { shortfalls, reason, .. }) = error else { panic!("{error:?}") };
     assert!(shortfalls.iter().map(|(_, bytes)| bytes).sum::<u64>() > 140 * MIB, "{reason}");
     assert!(shortfalls.iter().all(|(id, _)| reason.contains(id)), "{reason}");
+    assert!(reason.contains("--devices cpu"), "{reason}");
 }
 
 #[test]

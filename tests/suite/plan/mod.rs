@@ -9,6 +9,7 @@ mod group;
 mod importance;
 mod search;
 mod simulated;
+mod trades;
 
 use piebald::{
     io::Access,
@@ -84,6 +85,11 @@ fn planned(workload: &Workload, rig: &Rig, change: impl FnOnce(&mut PlanOptions)
         assert!(card.total_bytes + card.reserve_bytes <= card.memory_bytes, "{plan}");
     }
     plan
+}
+
+/// The predicted time to read 512 tokens and write 256.
+fn request_seconds(plan: &Plan) -> f64 {
+    512.0 / plan.prediction.prefill_tps + 256.0 / plan.prediction.decode_tps
 }
 
 fn number(value: &Value) -> f64 {

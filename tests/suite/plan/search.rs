@@ -11,6 +11,10 @@ struct Candidate {
     keeps_types: bool,
     error: f64,
     speed: f64,
+    request: f64,
+    bits: f64,
+    /// The mode, and whether the first card is used.
+    layout: (SplitMode, bool),
 }
 
 /// Every mode, share and pair of types on two cards. Shares that place every tensor alike are tried once.
@@ -53,24 +57,43 @@ fn every_candidate(
                     keeps_types: slice_types.iter().all(Option::is_none),
                     error: plan.weight_error,
                     speed: plan.prediction.decode_tps,
+                    request: request_seconds(&plan),
+                    bits: plan
+                        .devices
+                        .iter()
+                        .filter_map(|it| Some(it.share * it.types.first()?.bits_per_value()))
+                        .sum(),
+                    layout: (if first % grid == 0 { SplitMode::None } else { mode }, first > 0),
                 }
             }));
         }
     }
+    candidates.sort_by_key(|candidate| (candidate.layout.0 as u8, candidate.layout.1));
     candidates
 }
 
+const Q8_0_ERROR: f64 = 0.0054 * 0.0054;
+
 /// The rule that docs/planning.md states.
-fn best_of(candidates: &[Candidate], target: f64) -> Option<Candidate> {
+fn best_of(candidates: &[Candidate], target: Option<f64>) -> Option<Candidate> {
+    let finest = finest_of(candidates, target.unwrap_or(0.0))?;
+    let rivals = candidates.chunk_by(|a, b| a.layout == b.layout).filter_map(|alike| finest_of(alike, 0.0));
+    let rivals =
+        rivals.filter(|rival| target.is_none() && rival.error > 1.05 * finest.error + 0.05 * Q8_0_ERROR);
+    let cost = |it: &Candidate| it.request / it.bits * 1.5f64.powf((it.error + Q8_0_ERROR).log(4.0));
+    rivals.chain([finest]).min_by(|a, b| cost(a).total_cmp(&cost(b)))
+}
+
+fn finest_of(candidates: &[Candidate], target: f64) -> Option<Candidate> {
     let mut pool: Vec<_> = candidates.iter().filter(|candidate| candidate.speed >= target).collect();
     if pool.iter().any(|candidate| candidate.keeps_types) {
         pool.retain(|candidate| candidate.keeps_types);
     } else {
         let least = pool.iter().map(|candidate| candidate.error).fold(f64::INFINITY, f64::min);
-        pool.retain(|candidate| candidate.error <= 1.05 * least + 0.05 * 0.0054f64.powi(2));
+        pool.retain(|candidate| candidate.error <= 1.05 * least + 0.05 * Q8_0_ERROR);
     }
-    let pool = if pool.is_empty() { candidates.iter().collect() } else { pool };
-    pool.into_iter().copied().max_by(|a, b| a.speed.total_cmp(&b.speed))
+    let fastest = || candidates.iter().max_by(|a, b| a.speed.total_cmp(&b.speed));
+    pool.into_iter().min_by(|a, b| a.request.total_cmp(&b.request)).or_else(fastest).copied()
 }
 
 /// Plans with no target, with one that only some candidates reach, and with one that none does. Each plan must be
@@ -85,16 +108,17 @@ fn compare(header: Header, cards: [Card; 2], links: [f64; 3], types: &[DType], t
         });
         println!("{} with {:?}", plan.mode, plan.models[0].types());
         let case = format!("{header:?} on {cards:?} with {links:?}, aiming at {target:?}:\n{plan}");
-        let Some(best) = best_of(&candidates, target.unwrap_or(0.0)) else {
+        let Some(best) = best_of(&candidates, target) else {
             assert!(plan.models[0].options.host_layers > 0, "{case}");
             return plan;
         };
         assert_eq!(plan.models[0].options.host_layers, 0, "{case}");
         assert_eq!(plan.reaches_target, best.speed >= target.unwrap_or(0.0), "{case}");
-        assert!(
-            (plan.prediction.decode_tps / best.speed - 1.0).abs() <= tolerance,
-            "{best:?} is best for {case}"
-        );
+        let ratio = match plan.reaches_target {
+            true => request_seconds(&plan) / best.request,
+            false => plan.prediction.decode_tps / best.speed,
+        };
+        assert!((ratio - 1.0).abs() <= tolerance, "{best:?} is best for {case}");
         assert!(plan.weight_error <= best.error * 1.05, "{best:?} is best for {case}");
         plan
     });

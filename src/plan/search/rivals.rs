@@ -1,0 +1,150 @@
+//! Weighs the finest plan against those of other layouts, which may be a little coarser and much faster.
+
+use super::{FIT_SLACK, Found, Goal, Search};
+use crate::plan::estimate::{Aim, Limits};
+use crate::plan::problem::Conversion;
+use crate::plan::quality;
+use crate::plan::space::{Layout, Offload};
+use crate::{Result, SplitMode};
+
+/// A choice is close if a plan that was passed over costs at most this many times as much.
+const CLOSE: f64 = 1.15;
+/// A plan that is this many times as fast, or as fine, is pointed out whatever it costs.
+const MUCH_BETTER: f64 = 1.8;
+/// The CPU is considered in place of a card that has less than this many times its bandwidth.
+const SLOW_CARD: f64 = 2.0;
+
+/// The chosen plan, and others that the user should hear of.
+pub(in crate::plan) struct Outcome {
+    pub found: Found,
+    /// One with less error, that was too slow.
+    pub finer: Option<Found>,
+    /// A coarser one that is much faster, or that lost narrowly.
+    pub faster: Option<Found>,
+}
+
+impl From<Found> for Outcome {
+    fn from(found: Found) -> Self {
+        Self { found, finer: None, faster: None }
+    }
+}
+
+impl Search<'_> {
+    /// `found`, or a plan that is as fine and faster, with experts or layers in main memory in place of a slow card.
+    pub(super) fn without_slow_cards(&mut self, found: Found, layouts: &[Layout]) -> Result<Found> {
+        let (rig, first) = (self.problem.rig, self.first_offload());
+        let is_slow = |&device: &usize| {
+            !rig.is_host(device) && rig.bandwidth(device) < SLOW_CARD * rig.bandwidth(rig.machine.host.0)
+        };
+        let slow: Vec<_> = found.strategy.layout.devices.iter().copied().filter(is_slow).collect();
+        if self.space.must_split() || !self.may_offload() || slow.is_empty() {
+            return Ok(found);
+        }
+        let lacks_one = |layout: &&Layout| slow.iter().any(|card| !layout.devices.contains(card));
+        let others: Vec<_> = layouts.iter().filter(lacks_one).cloned().collect();
+        let offload = if first == Offload::Experts { first } else { Offload::Layers };
+        let strategies = self.space.strategies(&others, &[Conversion::Keep], offload);
+        let goal = Goal { most_error: quality::tolerated(found.candidate.error), ..self.goal() };
+        Ok(self.best(&strategies, goal, Some(found.clone()))?.unwrap_or(found))
+    }
+
+    /// Of `finest` and the finest plans of other layouts, takes the one of least [`quality::cost`].
+    pub(super) fn weigh(&mut self, finest: Found, layouts: &[Layout]) -> Result<Outcome> {
+        let options = self.problem.options;
+        if options.target_tps.is_some() || options.upcast || self.space.must_split() {
+            return Ok(finest.into());
+        }
+        let mut rivals = Vec::new();
+        for layout in self.promising(&finest, layouts)? {
+            let rival = self.solve_among(&[layout], self.first_offload())?;
+            rivals.extend(rival.filter(|it| it.candidate.error > quality::tolerated(finest.candidate.error)));
+        }
+
+        let mut outcome = Outcome::from(finest.clone());
+        for rival in &rivals {
+            if self.cost(rival)? < self.cost(&outcome.found)? {
+                (outcome.found, outcome.finer) = (rival.clone(), Some(finest.clone()));
+            }
+        }
+        if outcome.finer.is_some() {
+            let is_close = self.cost(&finest)? <= CLOSE * self.cost(&outcome.found)?;
+            let is_much_finer = MUCH_BETTER * finest.candidate.error <= outcome.found.candidate.error;
+            outcome.finer.take_if(|_| !is_close && !is_much_finer);
+        }
+        for rival in rivals {
+            let [own, theirs] = [&outcome.found, &rival].map(|it| self.times(it));
+            let ([decode, request], [their_decode, their_request]) = (own?, theirs?);
+            let speedup = (decode / their_decode).max(request / their_request);
+            let is_close = speedup >= CLOSE && self.cost(&rival)? <= CLOSE * self.cost(&outcome.found)?;
+            let is_finest =
+                outcome.faster.as_ref().is_none_or(|it| rival.candidate.error < it.candidate.error);
+            if is_finest && (is_close || speedup >= MUCH_BETTER) {
+                outcome.faster = Some(rival);
+            }
+        }
+        Ok(outcome)
+    }
+
+    /// The time of a token, alone and with its part of the prompt.
+    fn times(&self, found: &Found) -> Result<[f64; 2]> {
+        self.figures(found).map(|figures| [figures.seconds, figures.seconds + figures.prompt])
+    }
+
+    fn cost(&self, found: &Found) -> Result<f64> {
+        Ok(quality::cost(self.times(found)?[1], found.candidate.bits, found.candidate.error))
+    }
+
+    /// The other layouts whose finest plans might matter, by their estimates: the fastest one, and those of least cost.
+    fn promising(&self, finest: &Found, layouts: &[Layout]) -> Result<Vec<Layout>> {
+        let (request, own_cost) = (self.times(finest)?[1], self.cost(finest)?);
+        let mut hopefuls = Vec::new();
+        for layout in layouts.iter().filter(|&layout| *layout != finest.strategy.layout) {
+            let Some([seconds, cost]) = self.hope(layout, finest.strategy.keeps_types()) else { continue };
+            let is_much_faster = MUCH_BETTER * seconds <= request;
+            if seconds < request && (is_much_faster || cost <= CLOSE * own_cost) {
+                hopefuls.push((
+                    layout.clone(),
+                    seconds + self.guess(layout),
+                    cost * (1.0 + self.guess(layout) / seconds),
+                ));
+            }
+        }
+        // The finest plan's own devices hold the most, and so come first if they are faster in `tensor` mode.
+        let together = Layout { mode: SplitMode::Tensor, ..finest.strategy.layout.clone() };
+        hopefuls.sort_by(|a, b| (a.0 != together).cmp(&(b.0 != together)).then(a.2.total_cmp(&b.2)));
+        let fastest = hopefuls.iter().enumerate().min_by(|a, b| a.1.1.total_cmp(&b.1.1));
+        let fastest = fastest.filter(|it| MUCH_BETTER * it.1.1 <= request).map(|it| it.0);
+        let is_taken = |at: usize| at < self.effort.rivals || Some(at) == fastest;
+        Ok(hopefuls.into_iter().enumerate().filter(|it| is_taken(it.0)).map(|it| it.1.0).collect())
+    }
+
+    /// The least time and cost that a layout's finest plan is likely to have, whether its rooms prove a little larger or
+    /// smaller than they seem. `None` if nothing fits, or if it keeps the types and so has had its chance.
+    fn hope(&self, layout: &Layout, may_keep_types: bool) -> Option<[f64; 2]> {
+        let (slack, allowed) = (self.effort.slack, self.space.allowed_conversions());
+        let all = self.space.strategies(std::slice::from_ref(layout), &allowed, self.first_offload());
+        let (keeping, narrowing): (Vec<_>, Vec<_>) = all.iter().partition(|it| it.keeps_types());
+        let scratch = self.likely_scratch(layout);
+        let estimate = |strategy, aim, stretch| {
+            self.estimator.estimate(
+                &self.space,
+                strategy,
+                aim,
+                Limits { stretch, scratch, seconds: f64::INFINITY },
+            )
+        };
+        let [tight, roomy] = [1.0 - FIT_SLACK.max(slack), 1.0 + FIT_SLACK.max(slack)];
+        if may_keep_types && keeping.iter().any(|&strategy| estimate(strategy, Aim::Speed, tight).fits) {
+            return None;
+        }
+        let finest_with = |stretch| {
+            let fitting =
+                narrowing.iter().map(|&it| (it, estimate(it, Aim::Quality, stretch))).filter(|it| it.1.fits);
+            let (strategy, fine) = fitting.min_by(|a, b| a.1.error.total_cmp(&b.1.error))?;
+            let seconds =
+                estimate(strategy, Aim::Speed, stretch).seconds * (1.0 - slack) + self.overhead(layout);
+            Some([seconds, quality::cost(seconds, fine.bits, fine.error * (1.0 - slack))])
+        };
+        [tight, roomy].into_iter().filter_map(finest_with).reduce(|a, b| [a[0].min(b[0]), a[1].min(b[1])])
+    }
+}
