@@ -87,6 +87,7 @@ class Refusals(WithServer):
             self.assert_refused(self.server.send(COMPLETIONS, {"prompt": prompt}), 400, "prompt must")
 
     def test_fields_that_change_nothing_or_are_just_within_a_limit_are_taken(self):
+        widest = {"type": "object", "properties": {str(at): {} for at in range(1024)}}
         for fields in [
             {
                 "n": 1,
@@ -99,7 +100,7 @@ class Refusals(WithServer):
             },
             {"seed": -1, "top_k": -1, "max_completion_tokens": -1, "logprobs": False, "top_logprobs": 0},
             json_of(chain(1023)),
-            json_of({"properties": {str(at): {} for at in range(1024)}}),
+            *({"seed": seed} | json_of(widest) for seed in range(8)),
             {"seed": 2**64 - 1, "reasoning_effort": "low", "response_format": {"type": "text"}},
         ]:
             response = self.server.send(CHAT, b"\xef\xbb\xbf" + json.dumps(HELLO | fields).encode())

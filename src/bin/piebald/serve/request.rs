@@ -18,7 +18,7 @@ const MAX_SCHEMA_KIB: usize = 128;
 /// For the depths of all that a schema refers to, added up.
 const MAX_REFERRED_NESTING: usize = 2048;
 /// Of one object. The time to compile them grows with the square.
-const MAX_PROPERTIES: usize = 1024;
+pub(super) const MAX_PROPERTIES: usize = 1024;
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 const MAX_RIVALS: usize = 20;

@@ -57,7 +57,10 @@ impl Vocabulary {
             let trie = TokTrie::from(&TokRxInfo::new(words.len() as u32, self.pieces.len() as u32), &words);
             let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
             let mut factory = ParserFactory::new_simple(&environment).map_err(|error| error.to_string())?;
-            factory.quiet().limits_mut().verbose_errors = false;
+            let limits = factory.quiet().limits_mut();
+            // The parser holds about four items for each optional property that may come next.
+            limits.max_items_in_row = 8 * super::request::MAX_PROPERTIES;
+            (limits.step_max_items, limits.verbose_errors) = (64 * limits.max_items_in_row, false);
             Ok(factory)
         });
         let mut matcher = Matcher::new(factory.as_ref()?.create_parser(TopLevelGrammar::from_lark(grammar)));
