@@ -48,9 +48,9 @@ fn accepted_plans_run_to_full_context_in_the_memory_and_time_that_they_predict()
         let plan =
             piebald("plan --json").words(&flags).option("--rig", &rig_file).model(&model).succeeds().json();
 
-        // These runs know nothing of the file: they probe the cards, and plan for themselves.
+        // These runs know nothing of the file: they probe the cards, and plan for themselves. Both must load alike.
         let run = |tokens: usize| {
-            let line = format!("bench -p {BATCH} -n {tokens} -r 1 {flags}");
+            let line = format!("bench -p {BATCH} -n {tokens} -r 1 --no-cache {flags}");
             simulated(&rig_file, &line).env("PIEBALD_CACHE_DIR", folder.path()).model(&model).succeeds().stats
         };
         let (short, full) = (run(2), run(CONTEXT - BATCH));
