@@ -101,8 +101,8 @@ class Crowd(unittest.TestCase):
             self.assertTrue(counts[names[0]] and counts[names[1]], counts)
             self.assertLess(counts["steps_total"], server.metric("completion_tokens_total"))
             if SETTINGS.get("measures_memory"):
-                # The first half fills the engine's store of compiled passes.
-                self.assertLess(memory[-1], 1.1 * memory[len(memory) // 2 - 1])
+                # The first 600 requests may compile passes.
+                self.assertLess(memory[-1], 1.1 * memory[2])
 
     def test_attention(self):
         self.check(LLAMA)
