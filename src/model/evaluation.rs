@@ -49,7 +49,7 @@ pub struct Evaluation {
     surprise: Mean,
     base_surprise: Mean,
     kl: Mean,
-    /// Each token's.
+    /// Each token's, the least first.
     divergences: Vec<f32>,
     agreement: Mean,
 }
@@ -78,6 +78,8 @@ impl Evaluation {
             self.divergences.push(kl as f32);
             self.agreement.add(agreement);
         }
+        // This sort merges the new ones into the run that is in order already.
+        self.divergences.sort_by(f32::total_cmp);
         Ok(())
     }
 
@@ -104,7 +106,7 @@ impl Evaluation {
     /// The KL divergence that `fraction` of the tokens stay within: 0.5 gives the median. It lies between two
     /// tokens' where it must, and is NaN if there are none.
     pub fn kl_quantile(&self, fraction: f64) -> f64 {
-        let sorted = self.sorted_divergences();
+        let sorted = &self.divergences;
         let Some(last) = sorted.len().checked_sub(1).filter(|_| !self.kl.mean.is_nan()) else {
             return f64::NAN;
         };
@@ -120,13 +122,7 @@ impl Evaluation {
             left -= f64::from(divergence);
             divergence > 0.0 && left + f64::from(divergence) >= 0.0
         };
-        self.sorted_divergences().into_iter().rev().take_while(is_needed).count()
-    }
-
-    fn sorted_divergences(&self) -> Vec<f32> {
-        let mut sorted = self.divergences.clone();
-        sorted.sort_unstable_by(f32::total_cmp);
-        sorted
+        self.divergences.iter().copied().rev().take_while(is_needed).count()
     }
 
     /// The fraction of positions at which both find the same token likeliest.
