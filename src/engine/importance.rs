@@ -86,8 +86,9 @@ impl<'a> Calibration<'a> {
             if members.any(|name| options.shared.contains_key(name)) {
                 continue;
             }
-            let placed =
-                specs.iter().find(|spec| spec.name == group.down).filter(|spec| NeuronGroup::is_mixed(spec));
+            let matrices: Vec<_> = specs.iter().filter(|spec| group.matrices.contains(&spec.name)).collect();
+            let placed = specs.iter().find(|spec| spec.name == group.down);
+            let placed = placed.filter(|down| NeuronGroup::is_mixed_with(down, &matrices));
             let (Some(placed), Some(weight), Some(inputs)) =
                 (placed, model.weight(&group.down), importance.get(&group.down))
             else {
@@ -95,7 +96,10 @@ impl<'a> Calibration<'a> {
             };
             // A neuron matters by how strongly it fires, times how far its column moves the result.
             let scores: Vec<f32> = column_squares(weight)?.iter().zip(inputs).map(|(a, b)| a * b).collect();
-            let Some(order) = NeuronGroup::order(placed, &scores).map(Arc::<[usize]>::from) else { continue };
+            let Some(order) = NeuronGroup::order_with(placed, &matrices, &scores).map(Arc::<[usize]>::from)
+            else {
+                continue;
+            };
             let by_column = group.vectors.into_iter().chain([group.down]);
             calibration.column_orders.extend(by_column.map(|name| (name, order.clone())));
             calibration.row_orders.extend(group.matrices.into_iter().map(|name| (name, order.clone())));

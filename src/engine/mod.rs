@@ -25,6 +25,7 @@
 
 mod batch;
 mod core;
+mod costs;
 mod draft_model;
 mod generate;
 mod importance;

@@ -113,6 +113,8 @@ impl Model {
             workload.prefill = Some((graph(longest, rows, readout)?, longest));
         }
         workload.shares_scratch = true;
+        workload.sensitivities =
+            self.sensitivities(workload.decode.tensors(), options.importance.as_deref(), options.reorder)?;
         // A short pass has more than either of those: logits for every token, both in parts and gathered, and
         // mailboxes, which take 16 bytes a value for each of up to four cards.
         let Config { vocabulary, width, .. } = *self.config();
@@ -120,6 +122,9 @@ impl Model {
         let rows = if self.has_drafter() { rows.max(DraftNodes::CANDIDATES) } else { rows };
         workload.scratch_margin = rows * (2 * vocabulary * size_of::<f32>() + 64 * width);
         workload.scratch_margin += if options.cache.sequences > 1 { MOVING_BYTES } else { 0 };
+        if output == Output::Costs {
+            workload.scratch_margin += super::costs::stand_in_bytes(self, options.cache)?;
+        }
         Ok(workload)
     }
 }

@@ -7,6 +7,10 @@ use crate::model::{DraftHead, Model, Output, PassShape, Readout};
 use crate::plan::{self, Plan, PlanOptions, Rig};
 use crate::{Error, Graph, Result, TensorSpec};
 
+/// How many times the error a model may get to make room for speculation, if it is narrowed anyway. That is one bit, which a
+/// drafter more than pays for in speed.
+const ERROR_FOR_DRAFTS: f64 = 4.0;
+
 /// All that an engine is loaded from.
 #[derive(Clone)]
 #[non_exhaustive]
@@ -42,6 +46,7 @@ impl Setup {
     /// The model keeps the split and the types that it would have without speculation, and so its very logits. If the
     /// drafter has room only with another split, it takes that, with a warning. A drafter that would change the
     /// model's types, or put more layers on the CPU, or lose more time than it wins by moving experts there, is left out with a warning.
+    /// But a model that the planner narrows fills its devices, so it gives up to a bit a weight for a drafter, with a warning.
     pub fn plan(
         name: &str,
         model: &Model,
@@ -118,7 +123,11 @@ impl Setup {
         let (mut anew, mut alike) = (pins.clone(), pins.clone());
         (anew.alternatives, alike.alternatives, alike.target_tps) = (false, false, None);
         (alike.mode, alike.main) = (Some(plain.mode), Some(own.options.main));
-        (alike.shares, alike.allowed_types) = (own.options.shares.clone(), Vec::new());
+        alike.shares.clone_from(&own.options.shares);
+        alike.allowed_types.retain(|_| pins.bits.is_some());
+        // N-grams match too seldom to be worth any quality, unless they were asked for.
+        let is_wanted = model.has_drafter() || options.speculation.kind != DraftKind::Auto;
+        let error = if is_wanted { ERROR_FOR_DRAFTS } else { 1.0 };
         // The model's own layers are settled, and a draft model's all go on the cards.
         alike.card_layers = None;
 
@@ -132,13 +141,18 @@ impl Setup {
             let (target, draft) = (&plan.models[0], plan.models.get(1));
             let keeps_up = plan.reaches_target || !plain.reaches_target;
             if !keeps_up
-                || !(is_alike || target.is_as_fine_as(own))
+                || !(is_alike || target.is_within(error, own))
                 || draft.is_some_and(|draft| draft.options.host_layers > 0)
             {
                 continue;
             }
             if is_alike {
                 (plan.reaches_target, plan.warnings) = (plain.reaches_target, plain.warnings.clone());
+            } else if !target.is_as_fine_as(own) {
+                plan.warnings.push(format!(
+                    "to make room for speculation {name} has {:.2} bits a weight, where --spec-type none gives {:.2}",
+                    target.bits, own.bits
+                ));
             } else {
                 plan.warnings.push(format!(
                     "to make room for speculation {name} is split differently, so it rounds differently"

@@ -2,6 +2,8 @@
 //!
 //! The GGUF form holds `NAME.in_sum2`, the sums of squared inputs, and `NAME.counts`, how many inputs
 //! were summed. The older `.dat` form is a list of names, call counts and sums.
+//!
+//! What each weight costs in each type is piebald's own addition. It is metadata, which llama.cpp passes over.
 
 use std::{collections::BTreeMap, path::Path};
 
@@ -14,6 +16,9 @@ use crate::{DType, Error, MappedBytes, Result};
 
 const SUMS: &str = ".in_sum2";
 const COUNTS: &str = ".counts";
+/// Before a weight's name, these are the keys of the names of some types, and of its cost in each.
+const COST_TYPES: &str = "piebald.cost_types.";
+const COSTS: &str = "piebald.costs.";
 
 /// The mean squared input of each column, for weights named as in GGUF.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -33,6 +38,7 @@ struct Columns {
     means: Vec<f32>,
     /// The inputs seen by each matrix. A mixture of experts has several under one name.
     counts: Vec<f32>,
+    costs: Vec<(DType, f32)>,
 }
 
 impl Columns {
@@ -48,7 +54,7 @@ impl Columns {
             // An expert that was never chosen has no favourite columns.
             sums.iter_mut().for_each(|sum| *sum = if count >= 1.0 { *sum / count } else { 1.0 });
         }
-        Ok(Self { means: sums, counts })
+        Ok(Self { means: sums, counts, costs: Vec::new() })
     }
 }
 
@@ -96,6 +102,26 @@ impl Importance {
         }
     }
 
+    /// How many inputs a weight saw: one count, or one for each expert.
+    pub fn counts(&self, name: &str) -> &[f32] {
+        self.weights.get(name).map_or(&[], |columns| &columns.counts)
+    }
+
+    /// The KL divergence that converting this weight alone adds, in each type. It is empty unless that was measured.
+    pub fn costs(&self, name: &str) -> &[(DType, f32)] {
+        self.weights.get(name).map_or(&[], |columns| &columns.costs)
+    }
+
+    /// Sets the [`costs`](Self::costs) of a weight that has an entry.
+    pub fn set_costs(&mut self, name: &str, costs: Vec<(DType, f32)>) -> Result<()> {
+        let invalid = |reason: String| Error::Invalid(format!("the costs of {name:?}: {reason}"));
+        if let Some((dtype, bad)) = costs.iter().find(|(_, cost)| !cost.is_finite() || *cost < 0.0) {
+            return Err(invalid(format!("{dtype} has {bad}, but a cost must be finite and not negative")));
+        }
+        self.weights.get_mut(name).ok_or_else(|| invalid("it has no importance".into()))?.costs = costs;
+        Ok(())
+    }
+
     /// Every weight's name and means, in the order of the names.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &[f32])> {
         self.weights.iter().map(|(name, columns)| (name.as_str(), columns.means.as_slice()))
@@ -125,13 +151,19 @@ impl Importance {
         metadata.set("imatrix.chunk_count", self.chunk_count);
         metadata.set("imatrix.chunk_size", self.chunk_size);
         let mut headers = Vec::new();
-        for (name, Columns { means, counts }) in &self.weights {
+        for (name, Columns { means, counts, costs }) in &self.weights {
+            if !costs.is_empty() {
+                let (types, costs): (Vec<_>, Vec<_>) =
+                    costs.iter().map(|&(dtype, cost)| (dtype.name(), cost)).unzip();
+                metadata.set(format!("{COST_TYPES}{name}"), types);
+                metadata.set(format!("{COSTS}{name}"), costs);
+            }
             let shape = [means.len() / counts.len(), counts.len()];
             headers.push(TensorHeader::new(format!("{name}{SUMS}"), DType::F32, &shape));
             headers.push(TensorHeader::new(format!("{name}{COUNTS}"), DType::F32, &[1, counts.len()]));
         }
         let mut writer = GgufWriter::create(path, &metadata, &headers)?;
-        for Columns { means, counts } in self.weights.values() {
+        for Columns { means, counts, .. } in self.weights.values() {
             for (means, count) in means.chunks(means.len() / counts.len()).zip(counts) {
                 let sums: Vec<f32> = means.iter().map(|mean| mean * count).collect();
                 writer.write(bytemuck::cast_slice(&sums))?;
@@ -154,12 +186,27 @@ impl Importance {
             return Err(Error::format(file.path(), reason));
         }
         let metadata = file.metadata();
-        Ok(Self {
+        let mut importance = Self {
             datasets: metadata.optional("imatrix.datasets")?.unwrap_or_default(),
             chunk_count: metadata.optional("imatrix.chunk_count")?.unwrap_or(0),
             chunk_size: metadata.optional("imatrix.chunk_size")?.unwrap_or(0),
             weights,
-        })
+        };
+        for name in metadata.iter().filter_map(|(key, _)| key.strip_prefix(COSTS)) {
+            let types: Vec<&str> = metadata.required(&format!("{COST_TYPES}{name}"))?;
+            let costs: Vec<f32> = metadata.required(&format!("{COSTS}{name}"))?;
+            if types.len() != costs.len() {
+                let reason = format!("{name:?} has {} costs for {} types", costs.len(), types.len());
+                return Err(Error::format(file.path(), reason));
+            }
+            // A later release may know more types.
+            let known =
+                types.into_iter().zip(costs).filter_map(|(dtype, cost)| Some((dtype.parse().ok()?, cost)));
+            importance
+                .set_costs(name, known.collect())
+                .map_err(|error| Error::format(file.path(), error.to_string()))?;
+        }
+        Ok(importance)
     }
 
     fn from_legacy(bytes: &[u8]) -> Parsed<Self> {

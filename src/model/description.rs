@@ -33,6 +33,8 @@ pub enum Output {
     /// over the tokens of the squared input. Two or more experts have those sums one after another, each over the
     /// tokens that chose it, and then how many tokens chose each.
     InputSquares,
+    /// As `AllLogits`, with the room that [`Session::measure_costs`](super::Session::measure_costs) needs.
+    Costs,
 }
 
 /// One pass of a model over a fixed number of tokens of one sequence, at any position.
@@ -186,22 +188,34 @@ impl Model {
     /// A simpler graph, for a cache that holds one sequence with one recurrent state and no [ring](Cache::ring).
     /// It stores keys and values as they are, never [rotated](Cache::rotated), and has no part in speculation.
     pub fn graph(&self, cache: Cache, tokens: usize, output: Output) -> Result<ModelGraph> {
-        if cache.slots() > 1 || self.window().is_some_and(|window| cache.ring(window).is_some()) {
-            return Err(Error::Invalid("a cache with several slots or with rings needs `pass_graph`".into()));
-        }
         let rows = if matches!(output, Output::Token | Output::LastLogits) { 1 } else { tokens };
-        self.check_pass(cache, tokens, rows)?;
-        let (mut graph, parts) = (Graph::new(), Parts { duty: &Duty::Alone, ..self.parts() });
-        let positions = graph.input("positions", DType::I32, [tokens])?;
-        let tokens = graph.input("tokens", DType::I32, [tokens])?;
-        let mut net =
-            Net::single(&mut graph, parts, Cache { rotated: false, ..cache }, [tokens, positions], rows);
+        let mut graph = Graph::new();
+        let mut net = self.simple_net(&mut graph, cache, tokens, rows)?;
+        let (tokens, positions) = (net.tokens, net.positions);
         let mut result = if output == Output::InputSquares { net.measure()? } else { net.forward()?.logits };
         if output == Output::Token {
             result = graph.argmax(result)?;
         }
         graph.output(result)?;
         Ok(ModelGraph { graph, tokens, positions, output: result })
+    }
+
+    /// The start of such a graph, whose last `rows` tokens give logits.
+    pub(super) fn simple_net<'a>(
+        &'a self,
+        graph: &'a mut Graph,
+        cache: Cache,
+        tokens: usize,
+        rows: usize,
+    ) -> Result<Net<'a>> {
+        if cache.slots() > 1 || self.window().is_some_and(|window| cache.ring(window).is_some()) {
+            return Err(Error::Invalid("a cache with several slots or with rings needs `pass_graph`".into()));
+        }
+        self.check_pass(cache, tokens, rows)?;
+        let positions = graph.input("positions", DType::I32, [tokens])?;
+        let tokens = graph.input("tokens", DType::I32, [tokens])?;
+        let parts = Parts { duty: &Duty::Alone, ..self.parts() };
+        Ok(Net::single(graph, parts, Cache { rotated: false, ..cache }, [tokens, positions], rows))
     }
 
     /// Decides where its weights and state go, and in which types. Those of a draft model follow its own.

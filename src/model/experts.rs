@@ -103,6 +103,9 @@ impl Net<'_> {
         let name = format!("{module}.weight");
         let (matrices, name) =
             (self.weight(&name, Role::Matrix, &[inputs, outputs, count])?, self.full_name(&name));
+        if let Some(excerpt) = &mut self.excerpt {
+            excerpt.observe(self.layer, x, &name);
+        }
         if let Some(squares) = &mut self.input_squares {
             squares.observe_experts(self.graph, name, [x, route.experts], count)?;
         }

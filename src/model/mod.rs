@@ -33,12 +33,14 @@ mod description;
 mod drafter;
 mod drafts;
 mod evaluation;
+pub(crate) mod excerpt;
 mod experts;
 mod export;
 mod input_squares;
 mod memory;
 mod net;
 mod remember;
+mod sensitivity;
 mod sharing;
 mod tokenizer;
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::drafter::Duty;
 use super::{Cache, Config, Memory, PassInputs, Weight};
-use super::{arch::Architecture, checkpoint::Checkpoint, input_squares::InputSquares};
+use super::{arch::Architecture, checkpoint::Checkpoint, excerpt::Excerpt, input_squares::InputSquares};
 use crate::{DType, Graph, NodeId, Result, Role, Shape, TensorSpec};
 
 /// What a model's graphs are built from.
@@ -36,6 +36,8 @@ pub(super) struct Net<'a> {
     pub cache: Cache,
     /// If present, it sees the input of each of the layers' matrices.
     pub input_squares: Option<InputSquares>,
+    /// If present, only its layers are built.
+    pub excerpt: Option<Excerpt>,
     /// The weights so far, by the name of their tensor.
     pub weights: HashMap<String, Weight>,
     pub layer: Option<usize>,
@@ -77,6 +79,7 @@ impl<'a> Net<'a> {
             inputs: None,
             cache,
             input_squares: None,
+            excerpt: None,
             weights: HashMap::new(),
             layer: None,
             every_row: None,
@@ -131,7 +134,11 @@ impl<'a> Net<'a> {
         finish: impl Fn(&mut Self, usize, NodeId) -> Result<NodeId>,
     ) -> Result<NodeId> {
         let tokens = self.graph.shape(x)?[1];
-        for layer in 0..self.parts.config.layers {
+        let mut layers = 0..self.parts.config.layers;
+        if let Some(excerpt) = &mut self.excerpt {
+            (layers, x) = excerpt.enter(self.graph, x)?;
+        }
+        for layer in layers {
             self.layer = Some(layer);
             let mixed = mix(self, layer, x)?;
             x = self.graph.add(mixed, x)?;
@@ -216,6 +223,9 @@ impl<'a> Net<'a> {
         let name = format!("{module}.weight");
         let (matrix, name) =
             (self.weight(&name, Role::Matrix, &[self.graph.shape(x)?[0], outputs])?, self.full_name(&name));
+        if let Some(excerpt) = &mut self.excerpt {
+            excerpt.observe(self.layer, x, &name);
+        }
         if let Some(squares) = &mut self.input_squares {
             squares.observe(self.graph, name, x)?;
         }

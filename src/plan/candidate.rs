@@ -1,12 +1,12 @@
 //! One choice, worked out exactly: its placement and sizes at once, and its schedules only when asked.
 
 use std::cell::OnceCell;
-use std::hash::Hash;
+use std::{collections::HashMap, hash::Hash};
 
-use super::problem::{Choice, Member, Problem};
+use super::problem::{Member, Problem};
 use super::replay::{Timing, replay};
 use super::work::{Filled, HALF_FULL};
-use super::{Rig, quality, roofline};
+use super::{Rig, roofline};
 use crate::buffer::ALIGNMENT;
 use crate::sched;
 use crate::{
@@ -36,8 +36,10 @@ pub(super) struct Placed {
     /// By device.
     pub holdings: Vec<Holding>,
     pub roofline_seconds: f64,
-    /// The mean squared error of the matrices that no earlier model has.
+    /// The mean error of the matrices that no earlier model has.
     pub error: f64,
+    /// Their mean bits.
+    pub bits: f64,
 }
 
 /// One graph's schedule, boiled down.
@@ -53,9 +55,9 @@ pub(super) struct Candidate {
     pub models: Vec<Placed>,
     /// By device: the stored tensors that count against its room, as allocated.
     pub stored: Vec<u64>,
-    /// The mean squared error of the layers' matrices.
+    /// The mean error of the layers' matrices.
     pub error: f64,
-    /// Their mean bits.
+    /// Their mean bits, without any padding.
     pub bits: f64,
     /// Equal for choices that place every tensor alike.
     pub signature: u128,
@@ -73,23 +75,24 @@ struct Totals {
 }
 
 impl Candidate {
-    pub fn new(problem: &Problem, choice: &Choice) -> Result<Self> {
+    /// `options` are by model.
+    pub fn new(problem: &Problem, options: Vec<PlaceOptions>) -> Result<Self> {
         let stored = vec![0; problem.rig.profiles.len()];
         let mut totals = Totals { stored, values: 0.0, error: 0.0, bits: 0.0, hasher: Default::default() };
         let mut models: Vec<Placed> = Vec::new();
-        for member in &problem.members {
-            let options = problem.place_options(member, choice);
+        for (member, options) in problem.members.iter().zip(options) {
             (options.mode, options.host_layers, options.host_experts).hash(&mut totals.hasher);
             let mut placement = place(&member.workload.decode, &options)?;
             let adopted = member.originals.iter().enumerate().filter_map(|(tensor, original)| {
                 original.map(|(owner, own)| (tensor, models[owner].placement.tensors()[own].clone()))
             });
             placement = placement.replacing(adopted);
-            let before = [totals.error, totals.values];
+            let before = [totals.error, totals.bits, totals.values];
             let holdings = totals.add(problem, member, placement.tensors());
             let roofline_seconds = roofline_seconds(problem.rig, &options, &holdings);
-            let error = (totals.error - before[0]) / (totals.values - before[1]).max(1.0);
-            models.push(Placed { options, placement, holdings, roofline_seconds, error });
+            let [error, bits] = [totals.error - before[0], totals.bits - before[1]]
+                .map(|sum| sum / (totals.values - before[2]).max(1.0));
+            models.push(Placed { options, placement, holdings, roofline_seconds, error, bits });
         }
         Ok(Self {
             models,
@@ -181,7 +184,7 @@ impl Totals {
     fn add(&mut self, problem: &Problem, member: &Member, specs: &[TensorSpec]) -> Vec<Holding> {
         let mut holdings = vec![Holding::default(); self.stored.len()];
         let mut blocks = vec![[0u64; 2]; self.stored.len()];
-        let sources = member.workload.decode.tensors();
+        let emphases: HashMap<_, _> = member.blocks.iter().flat_map(|block| block.as_placed(specs)).collect();
         for (tensor, spec) in specs.iter().enumerate() {
             for part in problem.rig.machine.parts(spec) {
                 (part.device, part.dtype, &part.rows, &part.columns, &part.matrices).hash(&mut self.hasher);
@@ -205,8 +208,10 @@ impl Totals {
                 if spec.role == Role::Matrix {
                     let values = part.shape.elements() as f64;
                     self.values += values;
-                    self.bits += 8.0 * bytes as f64;
-                    self.error += values * quality::stored_error(sources[tensor].dtype, part.dtype);
+                    self.bits += values * part.dtype.bits_per_value();
+                    let emphasis = emphases.get(&(tensor, part.device)).unwrap_or(&1.0)
+                        * member.errors.of_experts(tensor, part.matrices.clone());
+                    self.error += values * emphasis * member.errors.of(tensor, part.dtype);
                 }
             }
         }

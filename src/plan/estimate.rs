@@ -3,9 +3,11 @@
 //! It costs microseconds, so it serves to rank thousands of strategies, to rule most of them out, and to give
 //! the search a place to start in the others. It decides nothing by itself.
 
+use std::collections::HashMap;
+
 use super::problem::{Conversion, Problem};
+use super::roofline;
 use super::space::{Offload, Space, Strategy, normalized};
-use super::{quality, roofline};
 use crate::{DType, Role, SplitMode, TensorSpec};
 
 /// What to prefer when the devices have more room than is needed.
@@ -76,8 +78,8 @@ struct Matrices {
 /// The sizes of the models, summed once, from which estimates follow.
 pub(super) struct Estimator<'a> {
     problem: &'a Problem<'a>,
-    /// By device and conversion: the dense ones, and the experts.
-    matrices: Vec<Vec<(Conversion, [Matrices; 2])>>,
+    /// By conversion and device: the dense ones, and the experts. Devices differ only by their pinned types.
+    matrices: HashMap<Conversion, Vec<[Matrices; 2]>>,
     /// Those matrices' values.
     values: f64,
     state: f64,
@@ -88,7 +90,7 @@ pub(super) struct Estimator<'a> {
 impl<'a> Estimator<'a> {
     pub fn new(problem: &'a Problem<'a>, conversions: &[Conversion]) -> Self {
         let mut estimator =
-            Self { problem, matrices: Vec::new(), values: 0.0, state: 0.0, embeddings: 0.0, heads: 0.0 };
+            Self { problem, matrices: HashMap::new(), values: 0.0, state: 0.0, embeddings: 0.0, heads: 0.0 };
         for member in problem.members.iter().filter(|member| member.workload.settled.is_none()) {
             let specs = member.workload.decode.tensors().iter().zip(&member.originals);
             for (spec, _) in specs.filter(|(_, original)| original.is_none()) {
@@ -101,17 +103,19 @@ impl<'a> Estimator<'a> {
                 }
             }
         }
-        let on = |device| conversions.iter().map(|&it| (it, matrices(problem, device, it))).collect();
-        estimator.matrices = (0..problem.rig.listed).map(on).collect();
+        let devices = 0..problem.options.slice_types.len().max(1);
+        let on_each =
+            |&it: &Conversion| (it, devices.clone().map(|device| matrices(problem, device, it)).collect());
+        estimator.matrices = conversions.iter().map(on_each).collect();
         estimator
     }
 
     fn on(&self, strategy: &Strategy, at: usize, resident: Resident) -> Matrices {
-        resident.part(self.converted(strategy.layout.devices[at], strategy.conversions[at]))
+        resident.part(self.converted(strategy.layout.devices[at], strategy.conversion))
     }
 
     fn converted(&self, device: usize, conversion: Conversion) -> [Matrices; 2] {
-        self.matrices[device].iter().find(|it| it.0 == conversion).map(|it| it.1).unwrap_or_default()
+        self.matrices.get(&conversion).map(|all| all[device.min(all.len() - 1)]).unwrap_or_default()
     }
 
     /// The strategy's best shares for `aim`, with as little in main memory as will do.
@@ -205,11 +209,8 @@ impl<'a> Estimator<'a> {
     /// Shares within `caps`: the devices that suit `aim` best are filled first, and equals in step with their speed.
     fn fill(&self, strategy: &Strategy, aim: Aim, caps: &[f64]) -> Vec<f64> {
         let rates: Vec<_> = (0..caps.len()).map(|at| self.rate(strategy, at, Resident::ALL)).collect();
-        let rank = |at: usize| match (aim, strategy.layout.mode) {
-            (Aim::Quality, _) => self.on(strategy, at, Resident::ALL).error,
-            (Aim::Speed, SplitMode::Layer) => -rates[at],
-            _ => 0.0,
-        };
+        let fastest_first = aim == Aim::Speed && strategy.layout.mode == SplitMode::Layer;
+        let rank = |at: usize| if fastest_first { -rates[at] } else { 0.0 };
         let ranks: Vec<_> = (0..caps.len()).map(rank).collect();
         // The first to reach its cap goes first, so that the others can take up what it leaves.
         let mut order: Vec<_> = (0..caps.len()).collect();
@@ -235,7 +236,6 @@ fn stored(spec: &TensorSpec, wanted: Option<DType>) -> (DType, f64) {
 fn matrices(problem: &Problem, device: usize, conversion: Conversion) -> [Matrices; 2] {
     let (mut kinds, mut values) = ([Matrices::default(); 2], 0.0);
     for member in &problem.members {
-        let wanted = problem.matrix_type(member, device, conversion);
         let specs = member.workload.decode.tensors().iter().enumerate();
         for (tensor, spec) in specs.filter(|(_, spec)| spec.role == Role::Matrix) {
             // A settled model doesn't follow the shares, so it is left out, in every strategy's favour.
@@ -243,12 +243,12 @@ fn matrices(problem: &Problem, device: usize, conversion: Conversion) -> [Matric
                 values += spec.shape.elements() as f64;
                 continue;
             }
-            let (dtype, bytes) = stored(spec, wanted);
+            let (dtype, bytes) = stored(spec, Some(problem.matrix_type(member, tensor, device, conversion)));
             let sums = &mut kinds[usize::from(member.is_experts[tensor])];
             sums.read += member.reads[tensor] * bytes;
             if member.originals[tensor].is_none() {
                 sums.held += bytes;
-                sums.error += spec.shape.elements() as f64 * quality::stored_error(spec.dtype, dtype);
+                sums.error += spec.shape.elements() as f64 * member.errors.of(tensor, dtype);
                 values += spec.shape.elements() as f64;
             }
         }

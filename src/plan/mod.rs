@@ -3,10 +3,10 @@
 //! A [`Rig`] describes the devices, whether they are open or only written down. A [`Workload`] is one model's
 //! graphs. [`plan`] fits any number of workloads on a rig together, and reads no weights.
 //!
-//! Inside, a strategy is a mode, its devices and a conversion of the matrices on each, with the shares left open.
-//! `space` lists the strategies, `estimate` ranks them with rough arithmetic, and `search` moves the shares of the
-//! promising ones. Every figure that decides or is reported comes from a `candidate`: a real placement, with real
-//! schedules that `replay` times.
+//! Inside, a strategy is a mode, its devices and a mean size of the matrices, with the shares left open. `mix` says
+//! which types make up such a size. `space` lists the strategies, `estimate` ranks them with rough arithmetic, and
+//! `search` moves the shares of the promising ones, and then fills each device of the best. Every figure that decides
+//! or is reported comes from a `candidate`: a real placement, with real schedules that `replay` times.
 
 mod arithmetic;
 mod busy;
@@ -14,6 +14,7 @@ mod candidate;
 mod estimate;
 mod exchange;
 mod measurements;
+mod mix;
 mod neurons;
 mod print;
 mod probe;
@@ -31,6 +32,7 @@ mod work;
 
 pub use arithmetic::Arithmetic;
 pub use measurements::{ExchangeTimes, Link, Measurements, Speeds};
+pub use mix::{RoleTypes, Sensitivity, TypeSummary, choose_types};
 pub use neurons::{NeuronGroup, neuron_groups};
 pub use report::{DeviceBudget, ModelPlan, Plan, Prediction, TypeReason};
 pub use request::{PlanOptions, Workload};
@@ -95,7 +97,7 @@ fn mark_forced(plan: &mut Plan, workloads: &[Workload], rig: &Rig, options: &Pla
             continue;
         }
         let unforced = self::plan(std::slice::from_ref(workload), rig, &alone)?;
-        if unforced.models[0].types() != model.types() {
+        if !model.has_size_of(&unforced.models[0]) {
             model.reason = TypeReason::Forced;
         }
     }

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::{DeviceBudget, ModelPlan, Plan, Prediction};
+use super::{DeviceBudget, ModelPlan, Plan, Prediction, RoleTypes, TypeSummary};
 use crate::{DType, Exchange, SplitMode};
 
 const BAR_WIDTH: usize = 50;
@@ -150,5 +150,28 @@ fn print_model(f: &mut Formatter<'_>, model: &ModelPlan) -> fmt::Result {
         write!(f, ", and up to {pipelined_prefill_tps:.0} over several batches")?;
     }
     writeln!(f)?;
-    writeln!(f, "  per token: kernels {kernels}, launches {launches}, exchanges {exchanges}")
+    writeln!(f, "  per token: kernels {kernels}, launches {launches}, exchanges {exchanges}")?;
+    model.summary.as_ref().map_or(Ok(()), |summary| print_types(f, summary, model.bits))
+}
+
+fn print_types(f: &mut Formatter<'_>, summary: &TypeSummary, bits: f64) -> fmt::Result {
+    let width = summary.roles.iter().map(|own| own.role.chars().count()).max().unwrap_or(0);
+    writeln!(f, "\n  types, at a mean of {bits:.2} bits a weight:")?;
+    for RoleTypes { role, device, types } in &summary.roles {
+        let types: Vec<_> =
+            types.iter().map(|(dtype, part)| format!("{:.0}% {dtype}", 100.0 * part)).collect();
+        writeln!(f, "    {:<width$}  {device:<7} {}", printable(role), types.join(", "))?;
+    }
+    let what = if summary.is_measured {
+        "KL divergence, from measured costs"
+    } else {
+        "weight error, with no measured costs"
+    };
+    write!(f, "  estimated {what}: {:.2e}", summary.cost)?;
+    match summary.uniform {
+        Some((dtype, cost)) => {
+            writeln!(f, ", against {cost:.2e} for {dtype}, the finest one type in these bytes")
+        }
+        None => writeln!(f),
+    }
 }

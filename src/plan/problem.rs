@@ -1,7 +1,10 @@
 //! What is being solved: the models, each device's room, and what a choice means for each model.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
+use std::{cell::OnceCell, sync::Arc};
 
+use super::mix::{self, Errors};
+use super::neurons::Block;
 use super::{PlanOptions, Rig, Workload};
 use crate::graph::Kind;
 use crate::{CompileOptions, DType, Error, Graph, PlaceOptions, Result, Role, SplitMode, sched};
@@ -13,12 +16,12 @@ pub(super) const PAGE: u64 = 2 << 20;
 const RESERVE_DIVISOR: u64 = 50;
 const RESERVE_LIMIT: u64 = 256 << 20;
 
-/// What happens to the layers' matrices on one device, unless the user has pinned that.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// What happens to the layers' matrices, unless the user has pinned that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Hash)]
 pub(super) enum Conversion {
     Keep,
-    /// For the models that have more bits than this type.
-    Narrow(DType),
+    /// To this one of the problem's `levels`, for the models that have more bits.
+    Narrow(usize),
     /// For FP8 models.
     Widen,
 }
@@ -29,7 +32,7 @@ pub(super) struct Choice {
     pub mode: SplitMode,
     /// By listed device.
     pub shares: Vec<f64>,
-    pub conversions: Vec<Conversion>,
+    pub conversion: Conversion,
     pub on_host: OnHost,
     /// Whether the CPU has its experts as a share of every layer.
     pub spreads_experts: bool,
@@ -49,6 +52,11 @@ pub(super) struct Member<'a> {
     /// The mean bits of its matrices' values.
     bits: f64,
     is_fp8: bool,
+    pub errors: Errors,
+    /// The feed-forward blocks whose neurons are known to differ in how much they matter.
+    pub blocks: Vec<Block>,
+    /// By level.
+    mixes: Vec<OnceCell<Mix>>,
     /// By tensor: the earlier member and its tensor that this one duplicates, and so isn't stored again.
     pub originals: Vec<Option<(usize, usize)>>,
     pub shares_tensors: bool,
@@ -59,6 +67,12 @@ pub(super) struct Member<'a> {
     pub is_experts: Vec<bool>,
 }
 
+/// A model's types at one mean size.
+struct Mix {
+    by_tensor: Vec<DType>,
+    by_name: OnceCell<Arc<BTreeMap<String, Vec<DType>>>>,
+}
+
 /// The checked arguments of a plan.
 pub(super) struct Problem<'a> {
     pub members: Vec<Member<'a>>,
@@ -66,6 +80,8 @@ pub(super) struct Problem<'a> {
     pub options: &'a PlanOptions,
     /// The options' own, with the way to exchange that suits the rig.
     pub compile: CompileOptions,
+    /// The mean sizes that matrices may be narrowed to, in bits, the largest first. A pinned one is the only one.
+    pub levels: Vec<f64>,
     /// By device.
     pub reserves: Vec<u64>,
     /// By pool: the bytes that may be allocated. `None` is no limit.
@@ -90,8 +106,15 @@ impl<'a> Problem<'a> {
         let reserves = (0..rig.profiles.len()).map(reserve).collect();
         let compile =
             CompileOptions { exchange: rig.exchanges.choose(options.compile.exchange), ..options.compile };
-        let mut problem =
-            Self { members: members(workloads), rig, options, compile, reserves, rooms: Vec::new() };
+        let levels = options.bits.map_or_else(|| mix::levels(&options.allowed_types), |bits| vec![bits]);
+        let members = members(workloads, levels.len());
+        if let Some(bits) = options.bits {
+            for Member { workload, errors, .. } in members.iter().filter(|it| it.workload.settled.is_none()) {
+                let specs = workload.decode.tensors();
+                mix::check_bits(&workload.name, specs, errors, &options.allowed_types, bits)?;
+            }
+        }
+        let mut problem = Self { members, rig, options, compile, levels, reserves, rooms: Vec::new() };
         problem.rooms = (0..rig.profiles.len()).map(|pool| problem.room(pool)).collect();
         Ok(problem)
     }
@@ -130,15 +153,65 @@ impl<'a> Problem<'a> {
         if self.rig.is_host(device) { bytes } else { bytes.div_ceil(PAGE).saturating_mul(PAGE) }
     }
 
-    /// The type that a conversion gives a member's matrices on a device, or `None` for their own.
-    pub fn matrix_type(&self, member: &Member, device: usize, conversion: Conversion) -> Option<DType> {
-        let pinned = |types: &[Option<DType>], quant| types.get(device).copied().flatten().or(quant);
-        match (&member.workload.settled, conversion) {
-            (Some(settled), _) => pinned(&settled.options.slice_types, settled.options.quant),
-            (None, Conversion::Keep) => pinned(&self.options.slice_types, self.options.quant),
-            (None, Conversion::Narrow(dtype)) => (dtype.bits_per_value() < member.bits).then_some(dtype),
-            (None, Conversion::Widen) => member.is_fp8.then_some(DType::BF16),
+    /// The level that a conversion or a pinned size brings a member down to, if it does.
+    fn level(&self, member: &Member, conversion: Conversion) -> Option<usize> {
+        let level = if let Conversion::Narrow(level) = conversion {
+            Some(level)
+        } else {
+            self.options.bits.map(|_| 0)
+        };
+        level.filter(|&level| member.workload.settled.is_none() && self.levels[level] < member.bits)
+    }
+
+    fn mix<'m>(&self, member: &'m Member, level: usize) -> &'m Mix {
+        member.mixes[level].get_or_init(|| {
+            let (specs, allowed) = (member.workload.decode.tensors(), &self.options.allowed_types);
+            let by_tensor = mix::whole_types(specs, &member.errors, allowed, self.levels[level]);
+            Mix { by_tensor, by_name: OnceCell::new() }
+        })
+    }
+
+    /// Whether a conversion that the planner is free to choose makes a difference to any model.
+    pub fn changes_a_model(&self, conversion: Conversion) -> bool {
+        let changes =
+            |member: &Member| self.level(member, conversion).is_some() || member.is_widened(conversion);
+        !self.options.pins_types() && self.members.iter().any(changes)
+    }
+
+    /// The type that a conversion wants for a member's matrix on a device. The member is not settled.
+    pub fn matrix_type(
+        &self,
+        member: &Member,
+        tensor: usize,
+        device: usize,
+        conversion: Conversion,
+    ) -> DType {
+        match self.level(member, conversion) {
+            Some(level) => self.mix(member, level).by_tensor[tensor],
+            None if member.is_widened(conversion) => DType::BF16,
+            None => {
+                let pinned = self.options.slice_types.get(device).copied().flatten().or(self.options.quant);
+                pinned.unwrap_or(member.workload.decode.tensors()[tensor].dtype)
+            }
         }
+    }
+
+    /// Has `options` narrow a member. Main memory is left alone, unless the size is pinned.
+    fn narrow(&self, member: &Member, level: usize, options: &mut PlaceOptions) {
+        let (mix, listed) = (self.mix(member, level), self.rig.listed);
+        let by_name = mix.by_name.get_or_init(|| {
+            let holders = listed + usize::from(self.options.bits.is_some());
+            let types = member.workload.decode.tensors().iter().zip(&mix.by_tensor);
+            let matrices = types.filter(|(spec, _)| spec.role == Role::Matrix);
+            Arc::new(matrices.map(|(spec, &dtype)| (spec.name.clone(), vec![dtype; holders])).collect())
+        });
+        options.matrix_types = by_name.clone();
+        // The cuts go by the nearest allowed type below, as does a drafter that is added to this plan.
+        let distance = |dtype: &&DType| {
+            let below = self.levels[level] - dtype.bits_per_value();
+            (below < 0.0, (1024.0 * below.abs()) as u64)
+        };
+        options.slice_types = vec![self.options.allowed_types.iter().min_by_key(distance).copied(); listed];
     }
 
     /// How a choice places a member.
@@ -152,13 +225,11 @@ impl<'a> Problem<'a> {
         if choice.shares[options.main] == 0.0 {
             options.main = choice.shares.iter().position(|&share| share > 0.0).unwrap_or(0);
         }
-        if !self.options.pins_types() {
-            let types = choice
-                .conversions
-                .iter()
-                .enumerate()
-                .map(|(at, &conversion)| self.matrix_type(member, at, conversion));
-            options.slice_types = types.collect();
+        if let Some(level) = self.level(member, choice.conversion) {
+            self.narrow(member, level, &mut options);
+        } else if options.quant.is_none() && options.slice_types.is_empty() {
+            options.slice_types =
+                vec![member.is_widened(choice.conversion).then_some(DType::BF16); self.rig.listed];
         }
         if !member.shares_tensors {
             options.host_layers = choice.on_host.layers.min(member.layers);
@@ -185,9 +256,23 @@ impl Member<'_> {
     pub fn has_experts(&self) -> bool {
         self.is_experts.contains(&true)
     }
+
+    fn is_widened(&self, conversion: Conversion) -> bool {
+        conversion == Conversion::Widen && self.is_fp8 && self.workload.settled.is_none()
+    }
+
+    /// The mean error of its matrices' values, if each tensor has its one of `types`.
+    pub fn mean_error(&self, types: &[DType]) -> f64 {
+        let (mut error, mut values) = (0.0, 0.0);
+        for (tensor, spec) in self.workload.decode.tensors().iter().enumerate() {
+            let own = if spec.role == Role::Matrix { spec.shape.elements() as f64 } else { 0.0 };
+            (error, values) = (error + own * self.errors.of(tensor, types[tensor]), values + own);
+        }
+        error / f64::max(values, 1.0)
+    }
 }
 
-fn members(workloads: &[Workload]) -> Vec<Member<'_>> {
+fn members(workloads: &[Workload], levels: usize) -> Vec<Member<'_>> {
     let mut known: HashMap<_, (usize, usize)> = HashMap::new();
     let mut members: Vec<Member> = Vec::new();
     for (index, workload) in workloads.iter().enumerate() {
@@ -200,18 +285,18 @@ fn members(workloads: &[Workload]) -> Vec<Member<'_>> {
         let originals: Vec<_> = originals.collect();
         originals.iter().flatten().for_each(|&(owner, _)| members[owner].shares_tensors = true);
 
-        let matrices = || specs.iter().filter(|spec| spec.role == Role::Matrix);
-        let values: f64 = matrices().map(|spec| spec.shape.elements() as f64).sum();
-        let bits: f64 =
-            matrices().map(|spec| spec.shape.elements() as f64 * spec.dtype.bits_per_value()).sum();
+        let sources: Vec<_> = specs.iter().map(|spec| spec.dtype).collect();
         let mut layers: Vec<_> = specs.iter().filter_map(|spec| spec.layer).collect();
         layers.sort_unstable();
         layers.dedup();
         members.push(Member {
             workload,
             layers: layers.len(),
-            bits: bits / values.max(1.0),
-            is_fp8: matrices().any(|spec| spec.dtype.is_fp8()),
+            bits: mix::mean_bits(specs, &sources),
+            is_fp8: specs.iter().any(|spec| spec.role == Role::Matrix && spec.dtype.is_fp8()),
+            errors: Errors::new(specs, &workload.sensitivities),
+            blocks: Block::all(workload),
+            mixes: (0..levels).map(|_| OnceCell::new()).collect(),
             shares_tensors: originals.iter().any(Option::is_some),
             originals,
             reads: weights_read(&workload.decode),

@@ -15,11 +15,6 @@ pub(super) fn squared_error(dtype: DType) -> f64 {
     rms * rms
 }
 
-/// The squared error of weights that come as `source` and are stored as `stored`. Rounding twice adds up.
-pub(super) fn stored_error(source: DType, stored: DType) -> f64 {
-    squared_error(source) + if stored == source { 0.0 } else { squared_error(stored) }
-}
-
 /// The greatest error that counts as equal to `error`. Far below that of `q8_0`, ratios mean nothing.
 pub(super) fn tolerated(error: f64) -> f64 {
     TOLERANCE * error + (TOLERANCE - 1.0) * squared_error(DType::Q8_0)

@@ -6,7 +6,7 @@ use super::candidate::{Candidate, Placed};
 use super::print::Size;
 use super::problem::{PAGE, Problem};
 use super::search::Found;
-use super::{Basis, Workload, quality};
+use super::{Basis, TypeSummary, Workload, quality};
 use crate::{DType, DeviceId, Error, Exchange, PlaceOptions, Placement, Result, Role, SplitMode};
 
 /// A split that reads a prompt more slowly than this, against its baseline, earns a warning.
@@ -28,8 +28,8 @@ pub struct Plan {
     pub models: Vec<ModelPlan>,
     /// The speed of taking one token, or one batch, from each model in turn.
     pub prediction: Prediction,
-    /// The expected mean squared error of the layers' matrices, relative to their variance. It ranks plans, and
-    /// is no measure of a model's quality.
+    /// The expected mean squared error of the layers' matrices, relative to their variance, and weighted by their
+    /// measured costs if they have any. It ranks plans, and is no measure of a model's quality.
     pub weight_error: f64,
     /// False if no plan reaches the target. This one is then the fastest there is.
     pub reaches_target: bool,
@@ -112,6 +112,10 @@ pub struct ModelPlan {
     pub shared: Vec<(String, usize)>,
     /// Its speed while the other models are idle.
     pub prediction: Prediction,
+    /// The mean bits of a value of its matrices.
+    pub bits: f64,
+    /// Their types by role, and what those cost, if the planner chose them matrix by matrix.
+    pub summary: Option<TypeSummary>,
     weight_error: f64,
 }
 
@@ -173,16 +177,31 @@ impl ModelPlan {
         self.shared.iter().map(|(name, _)| name.as_str()).collect()
     }
 
-    /// Whether it gives up no more than `other`, a plan of the same model: it has no more whole layers on the CPU, the same
-    /// conversions, and about the same error from those.
+    /// Whether it gives up no more than `other`, a plan of the same model: it has no more whole layers on the CPU, is
+    /// converted only if that is, and has about the same error.
     pub fn is_as_fine_as(&self, other: &Self) -> bool {
+        self.is_within(1.0, other)
+    }
+
+    /// The same, but that its error may be this many `times` as great, if the planner has narrowed `other` too.
+    pub fn is_within(&self, times: f64, other: &Self) -> bool {
         let conversions = |Self { options, .. }: &Self| {
             let used = (0..options.devices.len()).filter(|&at| options.shares.get(at) != Some(&0.0));
             used.map(|at| options.slice_types.get(at).copied().flatten()).collect::<BTreeSet<_>>()
         };
-        self.options.host_layers <= other.options.host_layers
-            && conversions(self) == conversions(other)
-            && (conversions(self).len() == 1 || self.weight_error <= quality::tolerated(other.weight_error))
+        let most_error = quality::tolerated(other.weight_error);
+        let is_fine = if other.reason != TypeReason::Declared && other.summary.is_some() {
+            self.weight_error <= times * most_error
+        } else {
+            conversions(self) == conversions(other)
+                && (conversions(self).len() == 1 || self.weight_error <= most_error)
+        };
+        is_fine && self.options.host_layers <= other.options.host_layers
+    }
+
+    /// Whether its matrices are as large as those of `other`, a plan of the same model, to within a hundredth.
+    pub(super) fn has_size_of(&self, other: &Self) -> bool {
+        (self.bits - other.bits).abs() <= 0.01 * other.bits
     }
 
     fn new(problem: &Problem, candidate: &Candidate, index: usize) -> Result<Self> {
@@ -202,6 +221,12 @@ impl ModelPlan {
             reason: workload.settled.as_ref().map_or(reason, |settled| settled.reason),
             shared: shared_tensors(problem, index),
             weight_error: placed.error,
+            bits: placed.bits,
+            summary: match &workload.settled {
+                Some(settled) => settled.summary.clone(),
+                None if placed.options.matrix_types.is_empty() => None,
+                None => Some(TypeSummary::new(problem, &problem.members[index], placed)),
+            },
             prediction: Prediction {
                 roofline_tps: placed.roofline_seconds.recip(),
                 decode_tps,
@@ -265,16 +290,22 @@ impl Plan {
     pub(super) fn point_out(&mut self, other: &Self) {
         let used: Vec<_> =
             other.devices.iter().filter(|it| it.share > 0.0 && it.id != "cpu").map(|it| &*it.id).collect();
-        let types: Vec<_> = other.models.iter().flat_map(ModelPlan::types).map(DType::name).collect();
+        let (bits, is_finer) = (other.models[0].bits, other.weight_error < self.weight_error);
+        // A pinned mode gives its finest plan, which a coarser one may not be.
+        let size = if is_finer || used.len() < 2 { String::new() } else { format!(" --bits {bits:.2}") };
+        let ratio = other.weight_error / self.weight_error.max(f64::MIN_POSITIVE);
+        let error = match ratio {
+            ..0.01 => "under a hundredth of".into(),
+            100.0.. => "over a hundred times".into(),
+            _ => format!("{ratio:.2} times"),
+        };
         let mode = if used.len() > 1 { format!(" --split-mode {}", other.mode) } else { String::new() };
         let (own, theirs) = (self.prediction, other.prediction);
         self.warnings.push(format!(
-            "a {} plan was passed over: --devices {}{mode} gives {}, with {:.2} times the weight error, and a predicted \
-             {:.1} tokens/s and {:.0} in prefill, against {:.1} and {:.0}",
-            if other.weight_error < self.weight_error { "finer but slower" } else { "faster but coarser" },
+            "a {} plan was passed over: --devices {}{mode}{size} gives {bits:.2} bits a weight, with {error} \
+             the weight error, and a predicted {:.1} tokens/s and {:.0} in prefill, against {:.1} and {:.0}",
+            if is_finer { "finer but slower" } else { "faster but coarser" },
             used.join(","),
-            types.join(" and "),
-            other.weight_error / self.weight_error.max(f64::MIN_POSITIVE),
             theirs.decode_tps,
             theirs.prefill_tps,
             own.decode_tps,
@@ -317,15 +348,18 @@ fn conversion_warning(problem: &Problem, workload: &Workload, model: &ModelPlan)
             "{name} doesn't fit{cards} in {what}, so some of its layers go to the CPU, which is slow"
         ));
     }
-    let chosen = model.options.slice_types.iter().flatten().filter(|_| model.reason == TypeReason::Fitted);
-    let mut narrowed: Vec<_> =
-        chosen.filter(|&&dtype| dtype != DType::BF16).map(|dtype| dtype.name()).collect();
-    narrowed.dedup();
+    if let Some(bits) = problem.options.bits.filter(|_| workload.settled.is_none() && model.summary.is_none())
+    {
+        return Some(format!(
+            "{name} has {:.2} bits a weight, so --bits {bits} leaves it as it is",
+            model.bits
+        ));
+    }
     let why = if problem.options.target_tps.is_some() { "fit and approach the target" } else { "fit" };
-    (!narrowed.is_empty()).then(|| {
+    (model.reason == TypeReason::Fitted && model.summary.is_some()).then(|| {
         format!(
-            "to make {name} {why}, matrices are converted to {}, which costs quality",
-            narrowed.join(" and ")
+            "to make {name} {why}, matrices are converted to {:.2} bits a weight, which costs quality",
+            model.bits
         )
     })
 }

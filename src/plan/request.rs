@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::ModelPlan;
+use super::{ModelPlan, Sensitivity, mix};
 use crate::{CompileOptions, DType, DeviceId, Error, Graph, PlaceOptions, Result, SplitMode};
 
 /// One model, as the graphs that will be compiled for it.
@@ -23,6 +23,8 @@ pub struct Workload {
     /// By tensor name: any number that identifies its contents. Weights of several workloads that agree in
     /// this, in name and in description are one tensor, which is counted and stored once.
     pub origins: HashMap<String, u128>,
+    /// By the name of a matrix: how much it matters. Those that are left out count alike.
+    pub sensitivities: HashMap<String, Sensitivity>,
     /// This model's part of an earlier plan, such as its group's. Its placement and types then stay as they
     /// are, whatever room there seems to be and whatever the options allow.
     pub settled: Option<ModelPlan>,
@@ -38,6 +40,7 @@ impl Workload {
             scratch_margin: 0,
             shares_scratch: false,
             origins: HashMap::new(),
+            sensitivities: HashMap::new(),
             settled: None,
         }
     }
@@ -65,6 +68,9 @@ pub struct PlanOptions {
     pub slice_types: Vec<Option<DType>>,
     /// The type of the layers' matrices where there is no slice type.
     pub quant: Option<DType>,
+    /// The mean bits that a value of the layers' matrices may take, with their types left open. It goes with neither
+    /// of the two above.
+    pub bits: Option<f64>,
     /// The type of the output head, which the planner itself never changes.
     pub output_type: Option<DType>,
     /// The position of the main device, which is then always used.
@@ -96,6 +102,7 @@ impl Default for PlanOptions {
             shares: Vec::new(),
             slice_types: Vec::new(),
             quant: None,
+            bits: None,
             output_type: None,
             main: None,
             card_layers: None,
@@ -114,7 +121,7 @@ impl Default for PlanOptions {
 impl PlanOptions {
     /// The default of [`allowed_types`](Self::allowed_types).
     pub const DEFAULT_TYPES: &[DType] =
-        &[DType::F16, DType::Q8_0, DType::Q6_K, DType::Q5_K, DType::Q4_K, DType::Q3_K];
+        &[DType::F16, DType::Q8_0, DType::Q6_K, DType::Q5_K, DType::Q4_K, DType::IQ4_XS, DType::Q3_K];
 
     /// Those of `count` devices that a plan with these pins may use.
     pub fn usable(&self, count: usize) -> Vec<DeviceId> {
@@ -132,7 +139,7 @@ impl PlanOptions {
     }
 
     pub(super) fn pins_types(&self) -> bool {
-        self.quant.is_some() || !self.slice_types.is_empty()
+        self.quant.is_some() || !self.slice_types.is_empty() || self.bits.is_some()
     }
 
     /// The pins alone, as options for `count` devices.
@@ -155,10 +162,10 @@ impl PlanOptions {
             let len = self.reserve.len();
             return invalid(format!("there are {len} reserves for {count} devices; give one per device"));
         }
-        if let Some(dtype) = self.allowed_types.iter().find(|dtype| dtype.is_integer()) {
-            return invalid(format!("{dtype} can't hold weights, so it can't be an allowed type"));
+        mix::check_allowed(&self.allowed_types)?;
+        if self.bits.is_some() && (self.quant.is_some() || !self.slice_types.is_empty() || self.upcast) {
+            return invalid("a mean size leaves the types open: name none, and don't upcast".into());
         }
-        self.allowed_types.iter().try_for_each(|dtype| dtype.check_quantizer())?;
         match self.target_tps {
             Some(target) if !(target.is_finite() && target > 0.0) => {
                 invalid(format!("the target is {target} tokens per second; it must be a number above 0"))

@@ -5,7 +5,7 @@ use crate::SplitMode;
 
 /// The shares of `row` and `tensor` mode are whole numbers that add up to this.
 const GRID: usize = 200;
-/// With up to this many devices, every subset and every combination of types is a strategy.
+/// With up to this many devices, every subset is tried.
 pub(super) const FEW_DEVICES: usize = 3;
 
 /// A mode, and the devices that have a share.
@@ -26,18 +26,17 @@ pub(super) enum Offload {
     Layers,
 }
 
-/// A choice but for its shares, such as `tensor` mode on cards 0 and 1, narrowed to `q6_k` and `q4_k`.
+/// A choice but for its shares, such as `tensor` mode on cards 0 and 1, narrowed to 5.2 bits a weight.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Strategy {
     pub layout: Layout,
-    /// One for each of the layout's devices.
-    pub conversions: Vec<Conversion>,
+    pub conversion: Conversion,
     pub offload: Offload,
 }
 
 impl Strategy {
     pub fn keeps_types(&self) -> bool {
-        self.conversions.iter().all(|&conversion| conversion == Conversion::Keep)
+        self.conversion == Conversion::Keep
     }
 }
 
@@ -162,59 +161,31 @@ impl<'a> Space<'a> {
         sorted
     }
 
-    /// Keeping the types, then each allowed type that narrows some model, the most bits first.
+    /// Keeping the types, then each level that narrows some model, the most bits first.
     pub fn allowed_conversions(&self) -> Vec<Conversion> {
-        let problem = self.problem;
-        let mut types =
-            if problem.options.pins_types() { Vec::new() } else { problem.options.allowed_types.clone() };
-        types.sort_by(|a, b| b.bits_per_value().total_cmp(&a.bits_per_value()).then(a.cmp(b)));
-        types.dedup();
-        let conversions =
-            types.into_iter().map(Conversion::Narrow).filter(|&conversion| self.changes_a_model(conversion));
-        [Conversion::Keep].into_iter().chain(conversions).collect()
+        let levels = (0..self.problem.levels.len()).map(Conversion::Narrow);
+        [Conversion::Keep]
+            .into_iter()
+            .chain(levels.filter(|&level| self.problem.changes_a_model(level)))
+            .collect()
     }
 
-    pub fn changes_a_model(&self, conversion: Conversion) -> bool {
-        let problem = self.problem;
-        let differs = |member| {
-            problem.matrix_type(member, 0, conversion) != problem.matrix_type(member, 0, Conversion::Keep)
-        };
-        !problem.options.pins_types() && problem.members.iter().any(differs)
-    }
-
-    /// Each layout with each way of giving its devices conversions from `allowed`, which has the most bits first.
-    pub fn strategies(&self, layouts: &[Layout], allowed: &[Conversion], offload: Offload) -> Vec<Strategy> {
-        let strategies =
-            layouts.iter().flat_map(|layout| self.spreadings(layout, offload)).flat_map(|layout| {
-                let combinations = self.combinations(&layout.devices, allowed).into_iter();
-                combinations.map(move |conversions| Strategy { layout: layout.clone(), conversions, offload })
-            });
+    /// Each layout with each of `conversions`.
+    pub fn strategies(
+        &self,
+        layouts: &[Layout],
+        conversions: &[Conversion],
+        offload: Offload,
+    ) -> Vec<Strategy> {
+        let layouts = layouts.iter().flat_map(|layout| self.spreadings(layout, offload));
+        let strategies = layouts.flat_map(|layout| {
+            conversions.iter().map(move |&conversion| Strategy {
+                layout: layout.clone(),
+                conversion,
+                offload,
+            })
+        });
         strategies.collect()
-    }
-
-    fn combinations(&self, devices: &[usize], allowed: &[Conversion]) -> Vec<Vec<Conversion>> {
-        if devices.len() <= FEW_DEVICES {
-            return devices.iter().fold(vec![Vec::new()], |heads, _| {
-                let longer = |head: &Vec<Conversion>, conversion: Conversion| {
-                    head.iter().copied().chain([conversion]).collect()
-                };
-                heads
-                    .iter()
-                    .flat_map(|head| allowed.iter().map(move |&conversion| longer(head, conversion)))
-                    .collect()
-            });
-        }
-        // Error falls ever more slowly with bits, so the best mixtures are of two neighbouring conversions.
-        let largest = self.by_room(devices);
-        let mut combinations: Vec<_> =
-            allowed.iter().map(|&conversion| vec![conversion; devices.len()]).collect();
-        for pair in allowed.windows(2) {
-            for finer in (1..devices.len()).flat_map(|at| [&largest[..at], &largest[at..]]) {
-                combinations
-                    .push(devices.iter().map(|device| pair[usize::from(!finer.contains(device))]).collect());
-            }
-        }
-        combinations
     }
 
     /// The shares of a layout's devices, adding up to 1, if the user has pinned them.
@@ -286,15 +257,14 @@ impl<'a> Space<'a> {
 
     pub fn choice(&self, strategy: &Strategy, point: &Point) -> Choice {
         let (listed, layout) = (self.problem.rig.listed, &strategy.layout);
-        let (mut shares, mut conversions) = (vec![0.0; listed], vec![Conversion::Keep; listed]);
+        let (mut shares, conversion) = (vec![0.0; listed], strategy.conversion);
         let is_pinned = self.pinned_shares(layout).is_some();
         for (at, &device) in layout.devices.iter().enumerate() {
             shares[device] =
                 if is_pinned { self.problem.options.shares[device] } else { point.units[at] as f64 };
-            conversions[device] = strategy.conversions[at];
         }
         let on_host = self.on_host(strategy.offload, point.offloaded);
-        Choice { mode: layout.mode, shares, conversions, on_host, spreads_experts: layout.spreads_experts }
+        Choice { mode: layout.mode, shares, conversion, on_host, spreads_experts: layout.spreads_experts }
     }
 }
 

@@ -72,6 +72,19 @@ pub fn percent_bar(label: &str) -> ProgressBar {
     bar(label, 1, "{msg} {wide_bar} {percent}% {eta}")
 }
 
+/// Shows how much of a long job is done, given that and its total. With no terminal, it writes a line for each tenth.
+pub fn long_progress(label: &str) -> impl FnMut(u64, u64) {
+    let bar = percent_bar(label);
+    move |done, total| {
+        let tenths = |done: u64| 10 * done / total.max(1);
+        if bar.is_hidden() && tenths(done) > tenths(bar.position()) {
+            note(format_args!("{label}: {}0%", tenths(done)));
+        }
+        bar.set_length(total);
+        bar.set_position(done);
+    }
+}
+
 fn bar(label: &str, total: u64, template: &str) -> ProgressBar {
     let style = ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
     let bar = BARS.add(ProgressBar::new(total)).with_style(style).with_finish(ProgressFinish::AndClear);

@@ -17,7 +17,7 @@ pub struct FitOptions {
     #[arg(long, value_name = "MIB,...", allow_hyphen_values = true)]
     reserve: Option<String>,
     /// The types that the planner may convert the layers' matrices to, or `none`
-    /// [default: f16,q8_0,q6_k,q5_k,q4_k,q3_k]
+    /// [default: f16,q8_0,q6_k,q5_k,q4_k,iq4_xs,q3_k]
     #[arg(long, value_name = "LIST")]
     allow_types: Option<String>,
     /// Give up as little quality as it takes to decode X tokens per second
@@ -35,10 +35,10 @@ pub struct FitOptions {
     /// Widen FP8 matrices to bf16 if that fits
     #[arg(long)]
     upcast: bool,
-    /// An importance file, for quantising and for giving the important neurons to the finer slice
+    /// An importance file, for quantising, for choosing types, and for giving the important neurons to the finer slice
     #[arg(long, value_name = "FILE")]
     pub imatrix: Option<PathBuf>,
-    /// Use --imatrix for quantising only
+    /// Leave the neurons in their order, whatever --imatrix says of them
     #[arg(long)]
     pub no_reorder: bool,
 }
@@ -79,10 +79,7 @@ impl FitOptions {
             options.reserve = values::per_device("--reserve", &list, count, values::mebibytes)?;
         }
         if let Some(list) = &self.allow_types {
-            let names = values::items(list).filter(|name| !name.eq_ignore_ascii_case("none"));
-            let types: Result<_, String> = names.map(values::weight_type).collect();
-            options.allowed_types =
-                types.map_err(|reason| Error::Invalid(format!("--allow-types: {reason}, none")))?;
+            options.allowed_types = values::allowed_types(list)?;
         }
         // Only tensor mode can give the important neurons to the finer of two types that the user has chosen.
         let types_differ = options.slice_types.windows(2).any(|pair| pair[0] != pair[1]);

@@ -53,6 +53,10 @@ pub struct LoadOptions {
     /// Convert the layers' matrices to this type
     #[arg(long, value_name = "TYPE", value_parser = values::weight_type)]
     pub quant: Option<DType>,
+    /// Convert the layers' matrices to a mean of X bits a weight, each in the type that suits it
+    #[arg(long, value_name = "X", allow_negative_numbers = true, value_parser = values::bits)]
+    #[arg(conflicts_with_all = ["quant", "slice_types", "upcast"])]
+    pub bits: Option<f64>,
     /// Convert the output head to this type
     #[arg(long, value_name = "TYPE", value_parser = values::weight_type)]
     pub output_type: Option<DType>,
@@ -165,6 +169,7 @@ impl LoadOptions {
         let (quant, output_type, fit) = (None, None, self.fit.unconverted());
         Self {
             quant,
+            bits: None,
             output_type,
             cache_type_k,
             cache_type_v,
@@ -172,6 +177,17 @@ impl LoadOptions {
             ignores_slice_types: true,
             ..self.clone()
         }
+    }
+
+    /// Whether the user asks for other types of matrix than the model's.
+    pub fn converts(&self) -> bool {
+        let has_variable = env::var_os(SLICE_TYPES_VARIABLE).is_some_and(|list| !list.is_empty());
+        self.bits.is_some() || self.quant.is_some() || self.slice_types.is_some() || has_variable
+    }
+
+    /// Makes the context one batch of this many tokens.
+    pub fn read_at_once(&mut self, tokens: usize) {
+        (self.ctx_size, self.batch_size, self.ubatch_size) = (Some(tokens), Some(tokens), None);
     }
 
     /// Those of the keys and of the values.
@@ -235,8 +251,13 @@ impl LoadOptions {
             console::warn("-fa off has no effect: attention is always computed in one fused pass");
         }
         options.shares = self.shares(count)?;
-        options.slice_types = if self.ignores_slice_types { Vec::new() } else { self.slice_types(count)? };
-        (options.quant, options.output_type) = (self.quant, self.output_type);
+        // A flag goes before the variable.
+        options.slice_types = if self.ignores_slice_types || self.bits.is_some() {
+            Vec::new()
+        } else {
+            self.slice_types(count)?
+        };
+        (options.quant, options.bits, options.output_type) = (self.quant, self.bits, self.output_type);
         options.compile = self.compile_options();
         self.fit.steer(&mut options, count)?;
         options.check(count)?;

@@ -7,7 +7,7 @@ use piebald::{
     engine::{Setup, SpeculativeSpeed},
     io::{self, Access},
     model::{Model, Output, mark_shared},
-    plan::{self, DeviceBudget, ModelPlan, Plan, PlanOptions, Prediction, Rig},
+    plan::{self, DeviceBudget, ModelPlan, Plan, PlanOptions, Prediction, Rig, RoleTypes},
 };
 use serde_json::{Value, json};
 
@@ -180,5 +180,20 @@ fn model_json(model: &ModelPlan) -> Value {
     object["n_cpu_moe"] = options.host_experts.into();
     object["cpu_moe_mode"] = if options.expert_host.is_some() { "shared" } else { "layers" }.into();
     object["shared_tensors"] = model.shared_names().len().into();
+    object["bits"] = model.bits.into();
+    let role_json = |RoleTypes { role, device, types, .. }: &RoleTypes| {
+        let types: Value = types.iter().map(|&(dtype, part)| (dtype.name(), part)).collect();
+        json!({"role": role, "device": device, "types": types})
+    };
+    let mix = model.summary.as_ref().map(|summary| {
+        json!({
+            "roles": summary.roles.iter().map(role_json).collect::<Value>(),
+            "measured": summary.is_measured,
+            "cost": summary.cost,
+            "uniform_type": summary.uniform.map(|(dtype, _)| dtype.name()),
+            "uniform_cost": summary.uniform.map(|(_, cost)| cost),
+        })
+    });
+    object["mix"] = mix.into();
     object
 }

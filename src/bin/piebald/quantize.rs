@@ -23,6 +23,12 @@ pub struct Args {
     /// The type of the layers' matrices, or a preset of llama.cpp's for the whole file, such as q4_k_m
     #[arg(long, value_name = "TYPE")]
     quant: Option<Recipe>,
+    /// A mean of X bits a weight for the layers' matrices, each in the type that suits it
+    #[arg(long, value_name = "X", allow_negative_numbers = true, value_parser = values::bits, conflicts_with = "quant")]
+    bits: Option<f64>,
+    /// The types that --bits may choose from [default: f16,q8_0,q6_k,q5_k,q4_k,iq4_xs,q3_k]
+    #[arg(long, value_name = "LIST", requires = "bits")]
+    allow_types: Option<String>,
     /// The type of the output head, and of embeddings that serve as the head
     #[arg(long, value_name = "TYPE", value_parser = values::weight_type)]
     output_type: Option<DType>,
@@ -51,6 +57,7 @@ impl Args {
     }
 
     fn convert(&self) -> Result<()> {
+        let allowed_types = self.allow_types.as_deref().map(values::allowed_types).transpose()?;
         let importance = self.imatrix.as_ref().map(Importance::open).transpose()?;
         let model = Model::open(
             loading::locate(&self.model)?,
@@ -64,6 +71,7 @@ impl Args {
         output::check("-o", &self.output, inputs.iter().chain(&self.imatrix))?;
         let mut options = ExportOptions::default();
         (options.recipe, options.importance) = (self.quant, importance.as_ref());
+        (options.bits, options.allowed_types) = (self.bits, allowed_types.as_deref());
         (options.output_type, options.embedding_type) = (self.output_type, self.token_embedding_type);
         let export = Export::new(&model, &options)?;
         describe(&export);

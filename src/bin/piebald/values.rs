@@ -110,6 +110,19 @@ pub fn positive(text: &str) -> Result<f64, String> {
     non_negative(text).ok().filter(|&number| number > 0.0).ok_or_else(|| "it must be a number above 0".into())
 }
 
+/// A mean number of bits for a weight.
+pub fn bits(text: &str) -> Result<f64, String> {
+    let bits = positive(text).ok().filter(|&bits| bits <= 32.0);
+    bits.ok_or_else(|| "it must be a number above 0 and at most 32, such as 4.8".into())
+}
+
+/// What `--allow-types` lists.
+pub fn allowed_types(list: &str) -> piebald::Result<Vec<DType>> {
+    let names = items(list).filter(|name| !name.eq_ignore_ascii_case("none"));
+    let types: Result<_, String> = names.map(weight_type).collect();
+    types.map_err(|reason| Error::Invalid(format!("--allow-types: {reason}, none")))
+}
+
 pub fn probability(text: &str) -> Result<f64, String> {
     non_negative(text)
         .ok()

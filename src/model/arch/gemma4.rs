@@ -98,6 +98,11 @@ impl Architecture for Gemma4 {
         self.gemma.windows.memory(layer)
     }
 
+    fn first_needed(&self, layer: usize) -> usize {
+        let lender = self.layers.iter().skip(layer).filter_map(|own| own.borrows).min();
+        lender.filter(|&lender| lender < layer).map_or(layer, |lender| self.first_needed(lender))
+    }
+
     /// Some files keep the weights for keys and values in the layers that make none.
     fn skips(&self, name: &str) -> bool {
         let ["blk", layer, "attn_k" | "attn_v" | "attn_k_norm", _] = name.split('.').collect::<Vec<_>>()[..]

@@ -48,6 +48,11 @@ pub(super) trait Architecture: Send + Sync {
         Memory::Full
     }
 
+    /// The first layer that this one and those after it need beside their input. A layer may read another's cache.
+    fn first_needed(&self, layer: usize) -> usize {
+        layer
+    }
+
     /// What it makes of an attention layer's `attn_qkv`.
     fn joined_qkv(&self) -> JoinedQkv {
         JoinedQkv::Separate

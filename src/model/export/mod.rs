@@ -2,7 +2,8 @@
 
 mod presets;
 
-use std::{collections::HashMap, path::Path};
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
 
 pub use presets::Recipe;
 
@@ -10,6 +11,7 @@ use super::{Cache, DraftHead, Model, PassShape, Readout, Weight};
 use crate::{
     DType, Error, Result, Role, Routing, TensorSpec, dtype,
     io::{Format, GgufWriter, Importance, Metadata, TensorHeader},
+    plan::{self, PlanOptions},
 };
 
 /// About how many values are converted at a time, which bounds the memory used.
@@ -23,6 +25,11 @@ const QUANTIZATION_VERSION: u32 = 2;
 pub struct ExportOptions<'a> {
     /// The types of the layers' matrices. A preset also chooses for the head and the embeddings.
     pub recipe: Option<Recipe>,
+    /// In place of a recipe: the mean bits of a value of the layers' matrices, whose types are then
+    /// [chosen](plan::choose_types) one by one.
+    pub bits: Option<f64>,
+    /// The types to choose from. The default is the planner's.
+    pub allowed_types: Option<&'a [DType]>,
     /// The type of the output head, and of embeddings that serve as the head.
     pub output_type: Option<DType>,
     /// The type of token embeddings that are not the head.
@@ -65,7 +72,13 @@ impl<'a> Export<'a> {
     /// Chooses each tensor's type, and gathers the settings and the tokenizer.
     pub fn new(model: &'a Model, options: &ExportOptions<'a>) -> Result<Self> {
         let asked = [options.recipe.map(Recipe::base_type), options.output_type, options.embedding_type];
-        asked.into_iter().flatten().try_for_each(presets::check_storable)?;
+        let allowed = options.allowed_types.unwrap_or_default().iter().copied();
+        asked.into_iter().flatten().chain(allowed).try_for_each(presets::check_storable)?;
+        if options.recipe.is_some() && options.bits.is_some() {
+            return Err(Error::Invalid(
+                "a mean size leaves the types open, so it can't go with a recipe".into(),
+            ));
+        }
         if model.config().experts.is_some_and(|experts| experts.routing != Routing::AmongChosen) {
             let reason = "norm_topk_prob is not true, which a GGUF file has no way to tell llama.cpp";
             return Err(Error::Unsupported(reason.into()));
@@ -83,12 +96,18 @@ impl<'a> Export<'a> {
         let is_kept =
             |name: &str| is_gguf || specs.contains_key(name) || model.parts().architecture.skips(name);
         let weights = model.weights().iter().filter(|weight| is_kept(weight.name()));
-        let jobs = weights.map(|weight| Job::new(model, weight, specs.get(weight.name()).copied(), options));
+        let mix = options
+            .bits
+            .map(|bits| mixed_types(&whole, graph.tensors(), bits, options))
+            .transpose()?
+            .unwrap_or_default();
+        let jobs =
+            weights.map(|weight| Job::new(model, weight, specs.get(weight.name()).copied(), &mix, options));
         let jobs = jobs.collect::<Result<Vec<_>>>()?;
         if options.importance.is_some() {
             check_coverage(&jobs, &specs)?;
         }
-        Ok(Self { metadata: metadata(model, options)?, jobs })
+        Ok(Self { metadata: metadata(model, options, &mix)?, jobs })
     }
 
     /// Each tensor, in the file's order.
@@ -114,14 +133,16 @@ impl<'a> Job<'a> {
         model: &Model,
         weight: &'a Weight,
         spec: Option<&TensorSpec>,
+        mix: &BTreeMap<String, DType>,
         options: &ExportOptions<'a>,
     ) -> Result<Self> {
         let (name, source, config) = (weight.name(), weight.dtype()?, model.config());
         let (row_len, rows) = rows_of(weight);
         let chosen = match spec.map(|spec| (spec.role, spec.layer)) {
-            Some((Role::Matrix, layer)) => {
-                options.recipe.map(|r| r.matrix_type(name, layer.unwrap_or(0), config))
-            }
+            Some((Role::Matrix, layer)) => options
+                .recipe
+                .map(|r| r.matrix_type(name, layer.unwrap_or(0), config))
+                .or(mix.get(name).copied()),
             Some((Role::Output, _)) => {
                 options.output_type.or(options.recipe.and_then(|r| r.head_type(row_len)))
             }
@@ -188,6 +209,25 @@ impl<'a> Job<'a> {
     }
 }
 
+/// By name: the types of the matrices among `specs`, for a mean of `bits`.
+fn mixed_types(
+    model: &Model,
+    specs: &[TensorSpec],
+    bits: f64,
+    options: &ExportOptions,
+) -> Result<BTreeMap<String, DType>> {
+    let mut specs = specs.to_vec();
+    // GGUF can't keep FP8 as it is.
+    specs.iter_mut().filter(|spec| spec.dtype.is_fp8()).for_each(|spec| spec.dtype = DType::BF16);
+    let sensitivities = model.sensitivities(&specs, options.importance, false)?;
+    plan::choose_types(
+        &specs,
+        &sensitivities,
+        options.allowed_types.unwrap_or(PlanOptions::DEFAULT_TYPES),
+        bits,
+    )
+}
+
 /// A weight's row length and rows. A vector of plain numbers counts as a column, so that a bias is
 /// reordered like the rows of its matrix.
 fn rows_of(weight: &Weight) -> (usize, usize) {
@@ -216,14 +256,16 @@ fn check_coverage(jobs: &[Job], specs: &HashMap<&str, &TensorSpec>) -> Result<()
     Ok(())
 }
 
-fn metadata(model: &Model, options: &ExportOptions) -> Result<Metadata> {
+fn metadata(model: &Model, options: &ExportOptions, mix: &BTreeMap<String, DType>) -> Result<Metadata> {
     let mut metadata = model.metadata().clone();
     metadata.retain(|key| !key.starts_with("split.") && key != "general.alignment");
     if model.file().format() != Format::Gguf {
         add_tokenizer(model, &mut metadata)?;
+        add_sampling(model, &mut metadata)?;
     }
     metadata.set("general.quantization_version", QUANTIZATION_VERSION);
-    if let Some(recipe) = options.recipe {
+    let commonest = mix.values().max_by_key(|&dtype| mix.values().filter(|&other| other == dtype).count());
+    if let Some(recipe) = options.recipe.or(commonest.copied().map(Recipe::from)) {
         metadata.retain(|key| !key.starts_with("quantize.") && key != "general.file_type");
         if let Some(file_type) = recipe.file_type() {
             metadata.set("general.file_type", file_type);
@@ -245,5 +287,32 @@ fn add_tokenizer(model: &Model, metadata: &mut Metadata) -> Result<()> {
     }
     tracing::warn!("the checkpoint has no tokenizer, so the file will take token ids and not text");
     metadata.set("tokenizer.ggml.model", "none");
+    Ok(())
+}
+
+/// Carries over what a checkpoint's makers advise for sampling.
+fn add_sampling(model: &Model, metadata: &mut Metadata) -> Result<()> {
+    let path = model.file().path().with_file_name("generation_config.json");
+    if !path.exists() {
+        return Ok(());
+    }
+    let mut config: serde_json::Value = crate::io::read_json(&path)?;
+    if config["do_sample"] == false {
+        config["temperature"] = 0.into();
+    }
+    if let Some(count) = config["top_k"].as_i64().and_then(|count| i32::try_from(count).ok()) {
+        metadata.set("general.sampling.top_k", count);
+    }
+    let names = [
+        ("temperature", "temp"),
+        ("top_p", "top_p"),
+        ("min_p", "min_p"),
+        ("repetition_penalty", "penalty_repeat"),
+    ];
+    for (name, key) in names {
+        if let Some(value) = config[name].as_f64() {
+            metadata.set(format!("general.sampling.{key}"), value as f32);
+        }
+    }
     Ok(())
 }

@@ -19,30 +19,34 @@ pub(super) struct Figures {
 }
 
 impl Search<'_> {
-    /// A candidate's figures by those of its layout, if that is to stand in for scheduling it.
-    pub(super) fn extrapolated(&self, layout: &Layout, candidate: &Candidate) -> Option<Figures> {
-        let seen = self.seen.get(layout).filter(|_| self.extrapolates && candidate.schedules() < 2)?;
+    /// A candidate's figures, if they take no further schedule: its own, or else its layout's if those are to stand in.
+    pub(super) fn known_figures(&self, layout: &Layout, candidate: &Candidate) -> Result<Option<Figures>> {
+        if candidate.schedules() == 2 {
+            return self.exact_figures(candidate).map(Some);
+        }
         let need = |(stored, scratch): (&u64, &u64)| {
             stored.saturating_add((SCRATCH_MARGIN * *scratch as f64) as u64)
         };
-        Some(Figures {
-            seconds: candidate.roofline_seconds() + seen.overhead,
-            prompt: seen.prompt?,
-            needs: candidate.stored.iter().zip(&seen.scratch).map(need).collect(),
-        })
+        Ok(self.seen.get(layout).filter(|_| self.extrapolates).and_then(|seen| {
+            Some(Figures {
+                seconds: candidate.roofline_seconds() + seen.overhead,
+                prompt: seen.prompt?,
+                needs: candidate.stored.iter().zip(&seen.scratch).map(need).collect(),
+            })
+        }))
     }
 
-    pub(super) fn figures(&self, found: &Found) -> Result<Figures> {
-        let Found { strategy, candidate, .. } = found;
-        if let Some(figures) = self.extrapolated(&strategy.layout, candidate) {
-            return Ok(figures);
-        }
+    fn exact_figures(&self, candidate: &Candidate) -> Result<Figures> {
         let problem = self.problem;
         Ok(Figures {
             seconds: candidate.seconds(problem)?,
             prompt: candidate.prompt_seconds(problem)?,
             needs: candidate.needs(problem)?,
         })
+    }
+
+    pub(super) fn figures(&self, Found { strategy, candidate, .. }: &Found) -> Result<Figures> {
+        self.known_figures(&strategy.layout, candidate)?.map_or_else(|| self.exact_figures(candidate), Ok)
     }
 
     /// Holds a chosen plan to its own schedules, and repairs it if it overflows. `None` if that fails.

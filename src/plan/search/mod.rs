@@ -1,12 +1,15 @@
 //! Finds the best candidate: first the least error that fits, then the fastest with about that error. `rivals`
-//! then sees whether a coarser one is so much faster as to be the better choice.
+//! then sees whether a coarser one is so much faster as to be the better choice, and `fill` uses up the room that
+//! the winner has left.
 //!
 //! Strategies are taken in the order of their estimates, and dropped once an estimate can't beat the best so far.
 //! Within one, the search moves shares between devices for as long as that helps. A candidate is placed
 //! before it is scheduled, and scheduled only if its placement leaves it a chance.
 
+mod comparisons;
 mod effort;
 mod extrapolate;
+mod fill;
 mod repair;
 mod rivals;
 mod starts;
@@ -20,7 +23,7 @@ use super::estimate::{Aim, Estimator, Limits};
 use super::problem::{Conversion, PAGE, Problem};
 use super::quality;
 use super::space::{Layout, Offload, Point, Space, Strategy};
-use crate::{Error, Result, SplitMode};
+use crate::{Result, SplitMode};
 use effort::{Effort, SCHEDULE_WORK};
 pub(super) use rivals::Outcome;
 
@@ -46,6 +49,12 @@ impl Goal {
         most_seconds: f64::INFINITY,
         counts_prompt: false,
     };
+
+    /// The score of some figures. `aim` is the one that is aimed at.
+    fn score(self, [least_overflow, overflow]: [f64; 2], error: f64, seconds: f64, aim: f64) -> Score {
+        let [error, time] = [error - self.most_error, seconds - self.most_seconds].map(|by| by.max(0.0));
+        Score([least_overflow, overflow, error, time, aim])
+    }
 }
 
 /// Lower is better, and earlier entries come first: the overflow that is known without a schedule, the overflow of
@@ -133,7 +142,7 @@ impl<'a> Search<'a> {
     /// The best plan, or the fastest if none reaches the target. `None` if nothing fits.
     pub fn solve(&mut self) -> Result<Option<Outcome>> {
         let layouts = self.space.layouts();
-        let mut outcome = match self.solve_among(&layouts, self.first_offload())? {
+        let outcome = match self.solve_among(&layouts, self.first_offload())? {
             Some(finest) => {
                 let Outcome { found, finer, faster } = self.weigh(finest, &layouts)?;
                 Some(Outcome { found: self.without_slow_cards(found, &layouts)?, finer, faster })
@@ -141,13 +150,22 @@ impl<'a> Search<'a> {
             None if self.may_offload() => self.solve_among(&layouts, Offload::Layers)?.map(Outcome::from),
             None => None,
         };
-        let found = outcome.as_ref().map(|it| self.confirmed(it.found.clone())).transpose()?.flatten();
-        if let (Some(outcome), Some(found)) = (&mut outcome, found) {
-            outcome.found = found;
-        } else if std::mem::take(&mut self.extrapolates) {
-            return self.solve();
+        let Some(outcome) = outcome else {
+            // Extrapolation overrates scratch a little, so the closest may fit after all.
+            let closest = self.extrapolates.then(|| self.closest()).transpose()?;
+            return Ok(closest.map(|it| self.confirmed(it)).transpose()?.flatten().map(Outcome::from));
+        };
+        let found = match self.filled(&outcome.found)? {
+            None => self.confirmed(outcome.found.clone())?,
+            filled => filled,
+        };
+        match found {
+            Some(found) => Ok(Some(Outcome { found, ..outcome })),
+            None => {
+                self.extrapolates = false;
+                self.solve()
+            }
         }
-        Ok(outcome)
     }
 
     /// The best plan in one mode with no layer on the CPU, if the pins allow that mode.
@@ -179,7 +197,7 @@ impl<'a> Search<'a> {
 
     fn solve_among(&mut self, layouts: &[Layout], offload: Offload) -> Result<Option<Found>> {
         let goal = self.goal();
-        let widens = self.problem.options.upcast && self.space.changes_a_model(Conversion::Widen);
+        let widens = self.problem.options.upcast && self.problem.changes_a_model(Conversion::Widen);
         let tries = [
             (widens && offload != Offload::Layers, Conversion::Widen, Offload::Nothing),
             (offload == Offload::Experts, Conversion::Keep, Offload::Nothing),
@@ -198,6 +216,8 @@ impl<'a> Search<'a> {
         match self.best(&strategies, Goal { aim: Aim::Quality, ..goal }, None)? {
             Some(finest) => {
                 let goal = Goal { most_error: quality::tolerated(finest.candidate.error), ..goal };
+                // The finer ones have had their chance.
+                strategies.retain(|strategy| strategy.conversion >= finest.strategy.conversion);
                 self.best(&strategies, goal, Some(finest))
             }
             None if goal.most_seconds.is_finite() => {
@@ -221,7 +241,15 @@ impl<'a> Search<'a> {
         }
         let mut spent = 0;
         for start in starts {
-            if spent < self.effort.phase_work && self.has_a_chance(&start.strategy, goal, best.as_ref())? {
+            // Every device has the same types, so shares alone gain no quality.
+            let is_done = goal.aim == Aim::Quality
+                && start.strategy.offload == Offload::Nothing
+                && start.score.is_acceptable();
+            if is_done {
+                self.ends.insert(start.strategy, start.point);
+            } else if spent < self.effort.phase_work
+                && self.has_a_chance(&start.strategy, goal, best.as_ref())?
+            {
                 let found = self.descend(start, goal)?;
                 self.challenge(&mut best, &found, goal)?;
                 spent += self.work;
@@ -360,7 +388,9 @@ impl<'a> Search<'a> {
             return Ok(candidate.clone());
         }
         self.work += 1;
-        let candidate = Candidate::new(self.problem, &self.space.choice(strategy, point))?;
+        let (problem, choice) = (self.problem, self.space.choice(strategy, point));
+        let options = problem.members.iter().map(|member| problem.place_options(member, &choice));
+        let candidate = Candidate::new(problem, options.collect())?;
         let candidate =
             self.by_signature.entry(candidate.signature).or_insert_with(|| Rc::new(candidate)).clone();
         self.candidates.insert(key, candidate.clone());
@@ -387,9 +417,7 @@ impl<'a> Search<'a> {
                 Aim::Speed => seconds + if goal.counts_prompt { prompt } else { 0.0 },
                 Aim::Balance => imbalance,
             };
-            let [error, time] =
-                [candidate.error - goal.most_error, seconds - goal.most_seconds].map(|by| by.max(0.0));
-            Score([least_overflow, whole_overflow, error, time, aim])
+            goal.score([least_overflow, whole_overflow], candidate.error, seconds, aim)
         };
         let roofline = candidate.roofline_seconds();
         let least_prompt = self.least_prompt(strategy, goal);
@@ -397,7 +425,7 @@ impl<'a> Search<'a> {
         if hopeful.0[0] > 0.0 || !hopeful.beats(rival) {
             return Ok(hopeful);
         }
-        if let Some(figures) = self.extrapolated(&strategy.layout, candidate) {
+        if let Some(figures) = self.known_figures(&strategy.layout, candidate)? {
             return Ok(with(figures.seconds, figures.prompt, overflow(&figures.needs)));
         }
         let scheduled = candidate.schedules();
@@ -446,56 +474,5 @@ impl<'a> Search<'a> {
             .enumerate()
             .map(|(device, stored)| stored.saturating_add(certain(device)))
             .collect()
-    }
-
-    /// When nothing fits: the candidate that overflows least, with every device and the narrowest type.
-    pub fn closest(&mut self) -> Result<Found> {
-        let mut layouts = self.space.layouts();
-        let most = layouts.iter().map(|layout| layout.devices.len()).max();
-        layouts.retain(|layout| Some(layout.devices.len()) == most);
-        let allowed = self.space.allowed_conversions();
-        let goal = Goal::ANY_FIT;
-        let mut closest: Option<Found> = None;
-        let offload = if self.may_offload() { Offload::Layers } else { Offload::Nothing };
-        for strategy in self.space.strategies(&layouts, &allowed[allowed.len() - 1..], offload) {
-            let start = self.start(&strategy, goal)?;
-            let found = self.descend(start, goal)?;
-            if closest.as_ref().is_none_or(|closest| found.score.beats(closest.score)) {
-                closest = Some(found);
-            }
-        }
-        closest.ok_or_else(|| Error::Invalid("there is no device to plan for".into()))
-    }
-
-    /// What a split's prefill speed is held against: one of its devices alone, or else whole layers on them all,
-    /// if either fits with the same types.
-    pub fn prefill_baseline(&mut self, split: &Found) -> Result<Option<Found>> {
-        let (rig, Strategy { layout, conversions, .. }) = (self.problem.rig, &split.strategy);
-        let cards = layout.devices.iter().filter(|&&device| !rig.is_host(device));
-        if cards.count() < 2 || split.point.offloaded > 0 {
-            return Ok(None);
-        }
-        let mut order: Vec<_> = (0..conversions.len()).collect();
-        order.sort_by_key(|&at| std::cmp::Reverse(rig.profiles[layout.devices[at]].info.multiprocessors));
-        let alone = order
-            .into_iter()
-            .map(|at| (SplitMode::None, vec![layout.devices[at]], vec![conversions[at]], vec![1.0]));
-        let shares = self.space.shares(layout, &split.point);
-        let by_layer = (SplitMode::Layer, layout.devices.clone(), conversions.clone(), shares);
-        let goal = Goal::ANY_FIT;
-        for (mode, devices, conversions, shares) in
-            alone.chain([by_layer]).filter(|other| other.0 != layout.mode)
-        {
-            let strategy = Strategy {
-                layout: Layout { mode, devices, ..*layout },
-                conversions,
-                offload: Offload::Nothing,
-            };
-            let found = self.assess(&strategy, self.space.nearest(&strategy, &shares, 0), goal)?;
-            if found.score.is_acceptable() {
-                return self.confirmed(found);
-            }
-        }
-        Ok(None)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering;
 
-use super::{Found, Goal, Score, Search};
+use super::{Found, Goal, Search};
 use crate::plan::estimate::Aim;
 use crate::plan::space::{FEW_DEVICES, Offload, Point, Strategy};
 use crate::{Result, SplitMode};
@@ -61,13 +61,7 @@ impl Search<'_> {
             let mode = if goal.aim == Aim::Balance { SplitMode::Tensor } else { strategy.layout.mode };
             let seconds = self.estimator.seconds(&self.space, strategy, &shares, point.offloaded, mode);
             let aim = if goal.aim == Aim::Quality { error } else { seconds };
-            Score([
-                0.0,
-                overflow,
-                (error - goal.most_error).max(0.0),
-                (seconds - goal.most_seconds).max(0.0),
-                aim,
-            ])
+            goal.score([0.0, overflow], error, seconds, aim)
         };
         let own = outlook(origin);
         let rated = points.into_iter().map(|point| (outlook(&point), point));
@@ -81,8 +75,7 @@ impl Search<'_> {
     /// For each of a layout's devices: the bytes that it has to spare, and those that one of its units takes.
     fn room_left(&self, found: &Found) -> Result<[Vec<f64>; 2]> {
         let (layout, candidate) = (&found.strategy.layout, &found.candidate);
-        let needs = (candidate.schedules() == 2).then(|| candidate.needs(self.problem)).transpose()?;
-        let needs = needs.or_else(|| Some(self.extrapolated(layout, candidate)?.needs));
+        let needs = self.known_figures(layout, candidate)?.map(|figures| figures.needs);
         let (least, scratch) = (self.least_needs(layout, candidate), self.likely_scratch(layout));
         let own = layout.devices.iter().zip(&found.point.units).map(|(&device, &units)| {
             let likely =

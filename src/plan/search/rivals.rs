@@ -1,10 +1,10 @@
-//! Weighs the finest plan against those of other layouts, which may be a little coarser and much faster.
+//! Weighs the finest plan against those of other layouts or with other shares, which may be a little coarser and much faster.
 
 use super::{FIT_SLACK, Found, Goal, Search};
 use crate::plan::estimate::{Aim, Limits};
 use crate::plan::problem::Conversion;
 use crate::plan::quality;
-use crate::plan::space::{Layout, Offload};
+use crate::plan::space::{Layout, Offload, Strategy};
 use crate::{Result, SplitMode};
 
 /// A choice is close if a plan that was passed over costs at most this many times as much.
@@ -54,11 +54,12 @@ impl Search<'_> {
         if options.target_tps.is_some() || options.upcast || self.space.must_split() {
             return Ok(finest.into());
         }
-        let mut rivals = Vec::new();
+        let mut rivals = Vec::from_iter(self.balanced(&finest)?);
         for layout in self.promising(&finest, layouts)? {
-            let rival = self.solve_among(&[layout], self.first_offload())?;
-            rivals.extend(rival.filter(|it| it.candidate.error > quality::tolerated(finest.candidate.error)));
+            let Some(rival) = self.solve_among(&[layout], self.first_offload())? else { continue };
+            rivals.extend(self.balanced(&rival)?.into_iter().chain([rival]));
         }
+        rivals.retain(|it| it.candidate.error > quality::tolerated(finest.candidate.error));
 
         let mut outcome = Outcome::from(finest.clone());
         for rival in &rivals {
@@ -83,6 +84,23 @@ impl Search<'_> {
             }
         }
         Ok(outcome)
+    }
+
+    /// A coarser plan of the same layout, if `fine` needs so much of a slow device's memory that one looks better.
+    fn balanced(&mut self, fine: &Found) -> Result<Option<Found>> {
+        let Strategy { layout, conversion, offload } = &fine.strategy;
+        let limits = Limits { stretch: 1.0, scratch: self.likely_scratch(layout), seconds: f64::INFINITY };
+        let rest = self.times(fine)?[1] - fine.candidate.roofline_seconds();
+        let cost = |conversion| {
+            let strategy = Strategy { conversion, ..fine.strategy.clone() };
+            let estimate = self.estimator.estimate(&self.space, &strategy, Aim::Speed, limits);
+            (quality::cost(estimate.seconds + rest, estimate.bits, estimate.error), strategy)
+        };
+        let coarser = self.space.allowed_conversions().into_iter().filter(|other| other > conversion);
+        let best =
+            coarser.filter(|_| *offload == Offload::Nothing).map(cost).min_by(|a, b| a.0.total_cmp(&b.0));
+        let best = best.filter(|best| best.0 < cost(*conversion).0);
+        best.map_or(Ok(None), |(_, strategy)| self.best(&[strategy], self.goal(), None))
     }
 
     /// The time of a token, alone and with its part of the prompt.
@@ -118,7 +136,7 @@ impl Search<'_> {
         Ok(hopefuls.into_iter().enumerate().filter(|it| is_taken(it.0)).map(|it| it.1.0).collect())
     }
 
-    /// The least time and cost that a layout's finest plan is likely to have, whether its rooms prove a little larger or
+    /// The least time and cost that a layout's plans are likely to have, whether its rooms prove a little larger or
     /// smaller than they seem. `None` if nothing fits, or if it keeps the types and so has had its chance.
     fn hope(&self, layout: &Layout, may_keep_types: bool) -> Option<[f64; 2]> {
         let (slack, allowed) = (self.effort.slack, self.space.allowed_conversions());
@@ -137,14 +155,15 @@ impl Search<'_> {
         if may_keep_types && keeping.iter().any(|&strategy| estimate(strategy, Aim::Speed, tight).fits) {
             return None;
         }
-        let finest_with = |stretch| {
-            let fitting =
-                narrowing.iter().map(|&it| (it, estimate(it, Aim::Quality, stretch))).filter(|it| it.1.fits);
-            let (strategy, fine) = fitting.min_by(|a, b| a.1.error.total_cmp(&b.1.error))?;
-            let seconds =
-                estimate(strategy, Aim::Speed, stretch).seconds * (1.0 - slack) + self.overhead(layout);
-            Some([seconds, quality::cost(seconds, fine.bits, fine.error * (1.0 - slack))])
+        let least = |a: [f64; 2], b: [f64; 2]| [a[0].min(b[0]), a[1].min(b[1])];
+        let best_with = |stretch| {
+            let fitting = narrowing.iter().map(|&it| estimate(it, Aim::Speed, stretch)).filter(|it| it.fits);
+            let figures = fitting.map(|it| {
+                let seconds = it.seconds * (1.0 - slack) + self.overhead(layout);
+                [seconds, quality::cost(seconds, it.bits, it.error * (1.0 - slack))]
+            });
+            figures.min_by(|a, b| a[1].total_cmp(&b[1]))
         };
-        [tight, roomy].into_iter().filter_map(finest_with).reduce(|a, b| [a[0].min(b[0]), a[1].min(b[1])])
+        [tight, roomy].into_iter().filter_map(best_with).reduce(least)
     }
 }

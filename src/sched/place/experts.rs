@@ -39,7 +39,7 @@ impl Placer<'_> {
         let down = pair.segments[0].tensor;
         let (shares, elements) = (self.expert_shares(down), self.elements(pair));
         let holders = || (0..shares.len()).filter(|&at| shares[at] > 0.0);
-        let grain = holders().map(|at| match self.wanted_type(down, self.listed(at)).fitting(pair.units) {
+        let grain = holders().map(|at| match self.usual_type(down, self.listed(at)).fitting(pair.units) {
             dtype if dtype.is_fp8() => FP8_NEURONS,
             dtype => dtype.block_len().max(LEAST_NEURONS),
         });

@@ -13,7 +13,7 @@ pub use report::{DeviceLoad, Placement};
 
 use super::experts::{ExpertUse, expert_uses};
 use super::tensor::{Pair, Segment, find_pairs};
-use crate::{BufferType, DType, DeviceId, Graph, Result, Role, Slice, Split, SplitAxis, TensorSpec};
+use crate::{BufferType, DType, DeviceId, Error, Graph, Result, Role, Slice, Split, SplitAxis, TensorSpec};
 
 /// Feed-forward cuts fall at multiples of this, so that any type fits any slice.
 const WIDEST_BLOCK: usize = 256;
@@ -29,6 +29,7 @@ const UNEVEN_HEADS: f64 = 0.005;
 pub fn place(graph: &Graph, options: &PlaceOptions) -> Result<Placement> {
     options.check()?;
     let mut placer = Placer::new(graph, options);
+    placer.check_own_types()?;
     let cuts_all = placer.mode == SplitMode::Tensor;
     if cuts_all || placer.host_share() > 0.0 {
         let is_free = |tensor: usize| {
@@ -75,6 +76,8 @@ struct Placer<'a> {
     layer_holders: Vec<usize>,
     /// By tensor.
     experts: Vec<Option<ExpertUse>>,
+    /// By tensor: its entry in the options' `matrix_types`.
+    own_types: Vec<&'a [DType]>,
     /// By the type asked for, the row length and the type used instead: the tensors concerned.
     fallbacks: BTreeMap<(DType, usize, DType), BTreeSet<usize>>,
     /// Types that were asked for, with source types that have fewer bits.
@@ -92,7 +95,12 @@ impl<'a> Placer<'a> {
         };
         let active: Vec<_> = (0..count).filter(|&at| shares[at] > 0.0).collect();
         let layers: BTreeSet<_> = graph.tensors.iter().filter_map(|spec| spec.layer).collect();
+        let own_types = |spec: &TensorSpec| {
+            let types = options.matrix_types.get(&spec.name).filter(|_| spec.role == Role::Matrix);
+            types.map_or(&[][..], Vec::as_slice)
+        };
         let mut placer = Self {
+            own_types: graph.tensors.iter().map(own_types).collect(),
             options,
             mode: if active.len() > 1 { options.mode } else { SplitMode::None },
             main: if active.contains(&options.main) { options.main } else { active[0] },
@@ -109,6 +117,19 @@ impl<'a> Placer<'a> {
             placer.layer_holders = shares::deal(&placer.layer_sizes(), &placer.shares);
         }
         placer
+    }
+
+    /// A matrix may keep any type, but not be converted to any.
+    fn check_own_types(&self) -> Result<()> {
+        for (spec, types) in self.specs.iter().zip(&self.own_types) {
+            for dtype in types.iter().filter(|&&dtype| dtype != spec.dtype) {
+                if dtype.is_integer() || spec.dtype.is_integer() {
+                    return Err(Error::Invalid(format!("{:?} can't be converted to {dtype}", spec.name)));
+                }
+                dtype.check_quantizer()?;
+            }
+        }
+        Ok(())
     }
 
     /// Each layer counts as 1, less what it has in main memory.
@@ -154,6 +175,12 @@ impl<'a> Placer<'a> {
 
     /// The type wanted for a tensor on the device at position `at`, or on the host.
     fn wanted_type(&self, tensor: usize, at: Option<usize>) -> DType {
+        let own = self.own_types[tensor].get(at.unwrap_or(self.shares.len()));
+        own.copied().unwrap_or_else(|| self.usual_type(tensor, at))
+    }
+
+    /// The same, were it to have no type of its own. Cuts go by this, so that they stay put while such types change.
+    fn usual_type(&self, tensor: usize, at: Option<usize>) -> DType {
         let spec = &self.specs[tensor];
         let asked = match spec.role {
             _ if spec.dtype.is_integer() => None,
@@ -238,7 +265,7 @@ impl<'a> Placer<'a> {
     fn cut_rows(&mut self, tensor: usize) {
         let (rows, role) = (self.specs[tensor].shape[1], self.specs[tensor].role);
         // Whole tiles for the kernels, as long as that leaves the shares within a few percent.
-        let has_fp8 = self.active().any(|at| self.wanted_type(tensor, Some(at)).is_fp8());
+        let has_fp8 = self.active().any(|at| self.usual_type(tensor, Some(at)).is_fp8());
         let tiles = [(128, if has_fp8 { 4 } else { 32 }), (16, 4)];
         let grain = tiles.into_iter().find(|(tile, least)| rows >= tile * least).map_or(1, |(tile, _)| tile);
         let ranges = shares::cut(rows, grain, &self.shares);
@@ -266,9 +293,7 @@ impl<'a> Placer<'a> {
         let (elements, columns) = (self.elements(pair), &pair.segments[0]);
         let unit = columns.range.len() / pair.units;
         let block = self.active().map(|at| {
-            self.wanted_type(columns.tensor, Some(at))
-                .fitting(self.specs[columns.tensor].shape[0])
-                .block_len()
+            self.usual_type(columns.tensor, Some(at)).fitting(self.specs[columns.tensor].shape[0]).block_len()
         });
         let block = block.max().unwrap_or(1);
 

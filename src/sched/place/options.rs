@@ -1,6 +1,6 @@
 //! What the user asks of placement.
 
-use std::{fmt, str::FromStr};
+use std::{collections::BTreeMap, fmt, str::FromStr, sync::Arc};
 
 use crate::{DType, DeviceId, Error, Result};
 
@@ -65,6 +65,9 @@ pub struct PlaceOptions {
     pub slice_types: Vec<Option<DType>>,
     /// The type of the layers' matrices where there is no slice type. `None` keeps each one's own.
     pub quant: Option<DType>,
+    /// By the name of one of the layers' matrices: its own type on each device, and then in main memory. It goes before
+    /// the two above, but only they decide where the cuts fall. A list may be short.
+    pub matrix_types: Arc<BTreeMap<String, Vec<DType>>>,
     /// The type of the output head. `None` keeps its own.
     pub output_type: Option<DType>,
     /// The position in `devices` of the one that runs what isn't split. If its share is zero, the first

@@ -87,6 +87,21 @@ fn a_checkpoint_gives_the_bytes_that_its_gguf_form_gives() {
 }
 
 #[test]
+fn a_checkpoints_advice_on_sampling_is_kept() {
+    let folder = scratch();
+    publish(folder.path(), &Tiny { layers: 1, ..Tiny::new("llama") }, &json!({}));
+    for (advice, expected) in [
+        (json!({"temperature": 0.5, "top_k": 20, "repetition_penalty": 1.25}), json!([0.5, 20, null, 1.25])),
+        (json!({"do_sample": false, "temperature": 0.5, "top_p": 0.75}), json!([0.0, null, 0.75, null])),
+    ] {
+        fs::write(folder.path().join("generation_config.json"), advice.to_string()).unwrap();
+        let file = open(&quantize(folder.path(), folder.path(), "").0);
+        let keys = ["temp", "top_k", "top_p", "penalty_repeat"];
+        assert_eq!(json!(keys.map(|key| file.metadata().get(&format!("general.sampling.{key}")))), expected);
+    }
+}
+
+#[test]
 fn a_plain_type_gives_what_converting_on_loading_gives() {
     let (folder, tiny) = (scratch(), Tiny { feed_forward: 96, ..Tiny::new("llama") });
     let source = tiny.write(&folder);

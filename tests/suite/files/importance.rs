@@ -1,5 +1,6 @@
 //! Importance files, in both of llama.cpp's forms.
 
+use piebald::DType;
 use piebald::io::{Access, Importance, TensorFile};
 
 use super::{Scratch, assert_refused, fixture};
@@ -34,11 +35,14 @@ fn the_older_form_is_read_with_or_without_its_trailer() {
 }
 
 #[test]
-fn the_gguf_form_holds_sums_and_counts() {
+fn the_gguf_form_holds_sums_counts_and_costs() {
     let scratch = Scratch::new();
     let mut importance = Importance::new();
     (importance.datasets, importance.chunk_count, importance.chunk_size) = (vec!["a.txt".into()], 2, 4);
     importance.insert("w.weight", vec![4.0, 16.0], 8).unwrap();
+    importance.set_costs("w.weight", vec![(DType::Q4_K, 0.5), (DType::Q8_0, 0.0)]).unwrap();
+    assert_refused(importance.set_costs("w.weight", vec![(DType::Q4_K, f32::NAN)]), &["w.weight", "NaN"]);
+    assert_refused(importance.set_costs("v.weight", Vec::new()), &["v.weight", "no importance"]);
     importance.save(scratch.path("out")).unwrap();
     assert_eq!(Importance::open(scratch.path("out")).unwrap(), importance);
     assert_eq!(importance.get("w.weight").unwrap(), [0.5, 2.0]);

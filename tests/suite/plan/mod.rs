@@ -3,10 +3,12 @@
 mod arithmetic;
 mod choices;
 mod command;
+mod costs;
 mod evaluation;
 mod experts;
 mod group;
 mod importance;
+mod mix;
 mod search;
 mod simulated;
 mod trades;

@@ -1,4 +1,4 @@
-//! The search against trying every candidate, one pinned plan at a time.
+//! The search against trying every candidate with one type on each card, one pinned plan at a time.
 
 use piebald::{DType, PlaceOptions, SplitMode, place};
 
@@ -58,21 +58,23 @@ fn every_candidate(
                     error: plan.weight_error,
                     speed: plan.prediction.decode_tps,
                     request: request_seconds(&plan),
-                    bits: plan
-                        .devices
-                        .iter()
-                        .filter_map(|it| Some(it.share * it.types.first()?.bits_per_value()))
-                        .sum(),
+                    bits: plan.models[0].bits,
                     layout: (if first % grid == 0 { SplitMode::None } else { mode }, first > 0),
                 }
             }));
         }
     }
+    // Bytes beyond those of `q8_0` are spent only to keep the model as it is.
+    candidates.retain(|candidate| candidate.keeps_types || candidate.bits <= 8.5);
     candidates.sort_by_key(|candidate| (candidate.layout.0 as u8, candidate.layout.1));
     candidates
 }
 
 const Q8_0_ERROR: f64 = 0.0054 * 0.0054;
+
+fn cost(request: f64, bits: f64, error: f64) -> f64 {
+    request / bits * 1.5f64.powf((error + Q8_0_ERROR).log(4.0))
+}
 
 /// The rule that docs/planning.md states.
 fn best_of(candidates: &[Candidate], target: Option<f64>) -> Option<Candidate> {
@@ -80,7 +82,7 @@ fn best_of(candidates: &[Candidate], target: Option<f64>) -> Option<Candidate> {
     let rivals = candidates.chunk_by(|a, b| a.layout == b.layout).filter_map(|alike| finest_of(alike, 0.0));
     let rivals =
         rivals.filter(|rival| target.is_none() && rival.error > 1.05 * finest.error + 0.05 * Q8_0_ERROR);
-    let cost = |it: &Candidate| it.request / it.bits * 1.5f64.powf((it.error + Q8_0_ERROR).log(4.0));
+    let cost = |it: &Candidate| cost(it.request, it.bits, it.error);
     rivals.chain([finest]).min_by(|a, b| cost(a).total_cmp(&cost(b)))
 }
 
@@ -96,8 +98,8 @@ fn finest_of(candidates: &[Candidate], target: f64) -> Option<Candidate> {
     pool.into_iter().min_by(|a, b| a.request.total_cmp(&b.request)).or_else(fastest).copied()
 }
 
-/// Plans with no target, with one that only some candidates reach, and with one that none does. Each plan must be
-/// within `tolerance` of the best. Gives the plans.
+/// Plans with no target, with one that only some candidates reach, and with one that none does. A plan that keeps its
+/// types must be within `tolerance` of the best, and one that mixes them at least as good. Gives the plans.
 fn compare(header: Header, cards: [Card; 2], links: [f64; 3], types: &[DType], tolerance: f64) -> Vec<Plan> {
     let (model, rig) = (workload(header, 16), Rig::parse(&rig_text(&cards, links), "auto").unwrap());
     let candidates = every_candidate(&model, header.layers, &rig, cards.map(|card| card.free_mib), types);
@@ -114,19 +116,25 @@ fn compare(header: Header, cards: [Card; 2], links: [f64; 3], types: &[DType], t
         };
         assert_eq!(plan.models[0].options.host_layers, 0, "{case}");
         assert_eq!(plan.reaches_target, best.speed >= target.unwrap_or(0.0), "{case}");
-        let ratio = match plan.reaches_target {
-            true => request_seconds(&plan) / best.request,
-            false => plan.prediction.decode_tps / best.speed,
+        let (request, own) = (request_seconds(&plan), &plan.models[0]);
+        let is_good = match target {
+            _ if !plan.reaches_target => (plan.prediction.decode_tps / best.speed - 1.0).abs() <= tolerance,
+            _ if own.summary.is_none() => {
+                best.keeps_types && (request / best.request - 1.0).abs() <= tolerance
+            }
+            Some(_) => !best.keeps_types && plan.weight_error <= 1.05 * best.error,
+            None => {
+                cost(request, own.bits, plan.weight_error) <= 1.01 * cost(best.request, best.bits, best.error)
+            }
         };
-        assert!((ratio - 1.0).abs() <= tolerance, "{best:?} is best for {case}");
-        assert!(plan.weight_error <= best.error * 1.05, "{best:?} is best for {case}");
+        assert!(is_good, "{best:?} is best for {case}");
         plan
     });
     plans.into()
 }
 
 #[test]
-fn small_plans_equal_an_exhaustive_search() {
+fn small_plans_are_as_good_as_an_exhaustive_search() {
     let mut plans = Vec::new();
     for seed in 0..seeds(4) {
         let mut random = Random::new(seed);
@@ -159,11 +167,7 @@ fn small_plans_equal_an_exhaustive_search() {
     }
     // The cases are worth little unless they differ.
     assert!(plans.iter().any(|plan| plan.mode != plans[0].mode), "every case chose {}", plans[0].mode);
-    assert!(
-        plans
-            .iter()
-            .any(|plan| plan.mode != SplitMode::None && plan.devices[0].types != plan.devices[1].types)
-    );
+    assert!(plans.iter().any(|plan| plan.mode != SplitMode::None && plan.models[0].types().len() > 1));
 }
 
 #[test]

@@ -42,7 +42,7 @@ fn a_second_card_that_costs_the_prompt_more_than_it_gains_is_left_idle() {
 fn a_very_slow_card_is_not_worth_a_finer_type() {
     let (model, rig) = (workload(SMALL, 4096), rig(&[card(2050, 450.0), card(500, 15.0)]));
     let plan = planned(&model, &rig, |_| ());
-    assert_eq!((plan.mode, plan.models[0].types()), (SplitMode::None, vec![DType::Q6_K]), "{plan}");
+    assert!(plan.mode == SplitMode::None && plan.models[0].types() == [DType::Q8_0, DType::Q6_K], "{plan}");
     assert!(
         warns(&plan, "finer but slower plan was passed over: --devices cuda:0,cuda:1 --split-mode"),
         "{:?}",
@@ -53,6 +53,13 @@ fn a_very_slow_card_is_not_worth_a_finer_type() {
         kept.models[0].types() == [DType::Q8_0] && request_seconds(&kept) > 2.0 * request_seconds(&plan),
         "{kept}"
     );
+}
+
+#[test]
+fn a_far_finer_plan_is_not_said_to_have_no_error() {
+    let model = workload(Header { dtype: DType::F16, ..SMALL }, 4096);
+    let plan = planned(&model, &rig(&[card(2800, 450.0), card(1800, 15.0)]), |_| ());
+    assert!(warns(&plan, "16.00 bits a weight, with under a hundredth of the"), "{:?}", plan.warnings);
 }
 
 #[test]

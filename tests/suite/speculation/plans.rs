@@ -101,24 +101,31 @@ fn what_does_not_fit_is_left_out_by_name_and_nothing_is_converted_for_it() {
 }
 
 #[test]
-fn a_model_that_is_narrowed_or_partly_on_the_cpu_gives_up_nothing_more() {
+fn a_narrowed_model_gives_up_under_a_bit_for_its_drafter_and_no_layer_to_the_cpu() {
     let folder = scratch();
     for (dtype, flags) in
         [(DType::Q8_0, ""), (DType::Q5_K, "--devices cuda:1"), (DType::Q5_K, "--target-tps 40")]
     {
         let model = written(Header { dtype, ..QWEN }, &folder);
         let [plain, drafting] = ["--spec-type none", ""].map(|own| plan(&model, &format!("{flags} {own}")));
-        for key in ["types", "cpu_layers"] {
-            assert_eq!(plain["models"][0][key], drafting["models"][0][key], "{flags}");
-        }
+        assert_eq!(plain["models"][0]["cpu_layers"], drafting["models"][0]["cpu_layers"], "{flags}");
         let warnings = drafting["warnings"].to_string();
+        let lost = number(&plain, "/models/0/bits") - number(&drafting, "/models/0/bits");
+        assert!(
+            lost < 1.0 && (lost > 0.05) == warnings.contains("where --spec-type none gives"),
+            "{flags}: {warnings}"
+        );
+        assert!(
+            dtype != DType::Q8_0 || (lost > 0.05 && drafting["speculation"]["type"] == "draft-mtp"),
+            "{warnings}"
+        );
         let is_alike = plain["models"][0]["tensor_split"] == drafting["models"][0]["tensor_split"];
-        assert!(is_alike || warnings.contains("split differently"), "{flags}: {warnings}");
+        assert!(is_alike || warnings.contains("to make room for speculation"), "{flags}: {warnings}");
         assert_eq!(
             drafting["speculation"]["type"] != "draft-mtp",
             warnings.contains("no room for the MTP block")
         );
-        assert_eq!(drafting["warnings"][0], plain["warnings"][0]);
+        assert!(lost > 0.05 || drafting["warnings"][0] == plain["warnings"][0], "{flags}: {warnings}");
     }
 }
 
