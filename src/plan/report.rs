@@ -291,6 +291,11 @@ impl Plan {
         let used: Vec<_> =
             other.devices.iter().filter(|it| it.share > 0.0 && it.id != "cpu").map(|it| &*it.id).collect();
         let (bits, is_finer) = (other.models[0].bits, other.weight_error < self.weight_error);
+        let (own, theirs) = (self.prediction, other.prediction);
+        // Filling the cards may have left this plan the finer one too.
+        if !is_finer && theirs.decode_tps <= own.decode_tps && theirs.prefill_tps <= own.prefill_tps {
+            return;
+        }
         // A pinned mode gives its finest plan, which a coarser one may not be.
         let size = if is_finer || used.len() < 2 { String::new() } else { format!(" --bits {bits:.2}") };
         let ratio = other.weight_error / self.weight_error.max(f64::MIN_POSITIVE);
@@ -300,7 +305,6 @@ impl Plan {
             _ => format!("{ratio:.2} times"),
         };
         let mode = if used.len() > 1 { format!(" --split-mode {}", other.mode) } else { String::new() };
-        let (own, theirs) = (self.prediction, other.prediction);
         self.warnings.push(format!(
             "a {} plan was passed over: --devices {}{mode}{size} gives {bits:.2} bits a weight, with {error} \
              the weight error, and a predicted {:.1} tokens/s and {:.0} in prefill, against {:.1} and {:.0}",

@@ -49,9 +49,11 @@ impl Search<'_> {
     }
 
     /// Of `finest` and the finest plans of other layouts, takes the one of least [`quality::cost`].
-    pub(super) fn weigh(&mut self, finest: Found, layouts: &[Layout]) -> Result<Outcome> {
+    pub(super) fn weigh(&mut self, mut finest: Found, layouts: &[Layout]) -> Result<Outcome> {
         let options = self.problem.options;
-        if options.target_tps.is_some() || options.upcast || self.space.must_split() {
+        // Pinned shares still leave the mode to choose.
+        let is_open = !self.space.must_split() || (options.mode.is_none() && !options.shares.is_empty());
+        if options.target_tps.is_some() || options.upcast || !is_open {
             return Ok(finest.into());
         }
         let mut rivals = Vec::from_iter(self.balanced(&finest)?);
@@ -60,6 +62,10 @@ impl Search<'_> {
             rivals.extend(self.balanced(&rival)?.into_iter().chain([rival]));
         }
         rivals.retain(|it| it.candidate.error > quality::tolerated(finest.candidate.error));
+        // Such shares may leave gigabytes empty on one card, so what filling gains differs much from mode to mode.
+        for found in rivals.iter_mut().chain([&mut finest]).filter(|_| !options.shares.is_empty()) {
+            *found = self.filled(found)?.unwrap_or_else(|| found.clone());
+        }
 
         let mut outcome = Outcome::from(finest.clone());
         for rival in &rivals {

@@ -73,6 +73,17 @@ fn a_long_context_does_not_cost_tensor_mode() {
 }
 
 #[test]
+fn pinned_shares_do_not_cost_tensor_mode() {
+    for context in [4096, 20_480, 65_536] {
+        let model = workload(Header { architecture: "qwen35", dtype: DType::Q8_0, ..LARGE }, context);
+        let plan = planned(&model, &reference_rig(), |options| options.shares = vec![1.0, 1.0]);
+        let points_to_row =
+            warns(&plan, "coarser plan was passed over: --devices cuda:0,cuda:1 --split-mode row");
+        assert!(plan.mode == SplitMode::Tensor && !points_to_row, "{plan}{:?}", plan.warnings);
+    }
+}
+
+#[test]
 fn the_cpu_stands_in_for_a_card_that_is_slower() {
     let model = workload(Header { dtype: DType::Q3_K, feed_forward: 28_672, ..SMALL }, 256);
     let plan = planned(&model, &rig(&[card(1400, 450.0), card(800, 2.0)]), |_| ());
