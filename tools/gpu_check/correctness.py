@@ -63,6 +63,7 @@ def settings(run: Run) -> list[Setting]:
         found += [
             Setting("cuda:0", "--quant q4_k", "-b 1 --no-graphs --no-fusion"),
             Setting("cuda:0", "--quant f16"),
+            Setting("cuda:0", "--bits 5", "-b 1"),
             Setting("cuda:0", "--quant q8_0 --cache-type q8_0", "-b 4"),
             Setting("cuda:0", "--quant q8_0 -ctk q8_0 -ctv q4_0"),
         ]
